@@ -1,0 +1,55 @@
+"""Choosing a device and a precision, and readying a network for inference there."""
+
+import torch
+from torch import nn
+
+from lozenge.model.errors import InputError
+from lozenge.model.network import Block, Projection
+from lozenge.model.options import Precision, check_choice
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.int8}
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device(name)
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if gpus and name in ("cuda", *gpus):
+        return torch.device(gpus[0] if name == "cuda" else name)
+    raise InputError(f"there is no device {name!r} here; choose one of {', '.join(['auto', 'cpu', *gpus])}")
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    from lozenge.model.kernels.simd import HAS_BF16_DOT
+
+    return HAS_BF16_DOT and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def choose_precision(precision: Precision, device: torch.device) -> Precision:
+    check_choice("precision", precision, Precision)
+    if precision == "int8" and device.type != "cpu":
+        raise InputError("int8 runs on the CPU only; use fp16 on a GPU")
+    if precision != "auto":
+        return precision
+    # On a GPU fp16 is as fast as bf16 and has three more bits.
+    return "fp16" if device.type == "cuda" else "bf16" if has_fast_bf16(device) else "fp32"
+
+
+def tune_block(block: Block, device: torch.device, precision: Precision) -> None:
+    """Ready a block for inference, in place. Its products take `precision`; sums and norms stay in fp32."""
+    dtype = DTYPES[precision]
+    block.to(device)
+    for name, module in list(block.named_children()):
+        faster: nn.Module | None = None
+        if device.type == "cpu":
+            from lozenge.model.cpu_layers import stand_in
+
+            faster = stand_in(module, dtype)
+        if faster is not None:
+            setattr(block, name, faster)
+        elif isinstance(module, Projection):
+            module.to(dtype)

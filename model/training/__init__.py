@@ -1,0 +1,1 @@
+"""Making and measuring models. Inference never imports this package."""

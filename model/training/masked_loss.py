@@ -1,0 +1,60 @@
+"""How well a model fills in masked residues."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lozenge.model.alphabet import MASK_TEXT, encode
+from lozenge.model.engine import Engine
+from lozenge.model.errors import InputError
+from lozenge.model.options import LongMethod
+from lozenge.model.proteins import Protein
+from lozenge.model.tasks import Floats, MaskedTask, log_softmax
+from lozenge.model.training.data import MASK_RATE
+from lozenge.model.windows import Plan
+
+
+@dataclass(frozen=True)
+class MaskedScore:
+    length: int
+    masked: int
+    summed_loss: float
+    correct: int
+
+
+class _ScoreTask(MaskedTask[MaskedScore]):
+    def __init__(self, protein: Protein, plan: Plan) -> None:
+        if MASK_TEXT in protein.sequence:
+            raise InputError(f"record {protein.id!r} has a {MASK_TEXT}, whose true residue is unknown")
+        # Seeded by the sequence, so that every model and every subset sees the same masks.
+        random = np.random.default_rng(zlib.crc32(protein.sequence.encode()))
+        count = max(round(MASK_RATE * protein.length), 1)
+        positions = np.sort(random.choice(protein.length, count, replace=False))
+        letters = list(protein.sequence)
+        for position in positions:
+            letters[position] = MASK_TEXT
+        self.truth = encode(protein.sequence)[positions]
+        super().__init__(replace(protein, sequence="".join(letters)), plan, positions, positions[:0])
+
+    def _finish(self, rows: Floats) -> MaskedScore:
+        loss = -log_softmax(rows)[np.arange(len(rows)), self.truth].sum()
+        return MaskedScore(self.protein.length, len(rows), float(loss), int((rows.argmax(1) == self.truth).sum()))
+
+
+def masked_scores(engine: Engine, proteins: Iterable[Protein], method: LongMethod | None = None) -> Iterator[MaskedScore]:
+    """Replace 15% of each protein's residues with <mask>, all at once, and score the model on them."""
+    method = method or engine.long_method
+    return engine.run(_ScoreTask(each, Plan(each.length, engine.config, method)) for each in proteins)
+
+
+def summarise(scores: Iterable[MaskedScore]) -> dict[str, float]:
+    """Means over masked residues, not over proteins."""
+    scores = list(scores)
+    masked = sum(score.masked for score in scores)
+    return {
+        "proteins": len(scores),
+        "loss": sum(score.summed_loss for score in scores) / masked,
+        "accuracy": sum(score.correct for score in scores) / masked,
+    }

@@ -1,0 +1,1 @@
+"""Everything between a user and the engine."""
