@@ -1,0 +1,85 @@
+"""What training minimises. Each objective returns its loss, and figures for the log."""
+
+from itertools import count
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lozenge.model.engine import Engine
+from lozenge.model.network import Network
+from lozenge.model.packing import PackedBatch
+from lozenge.model.training.data import MaskedBatch
+from lozenge.model.training.recipe import Recipe
+
+Figures = dict[str, Tensor]
+
+COMPARED_LAYER_STEP = 3
+
+
+def _masked_figures(logits: Tensor, batch: MaskedBatch) -> Figures:
+    """`logits` has a row for each scored position."""
+    truth = torch.from_numpy(batch.originals[batch.scored]).to(logits.device)
+    scored = max(len(truth), 1)
+    return {
+        "masked_loss": functional.cross_entropy(logits.float(), truth, reduction="sum") / scored,
+        "accuracy": (logits.argmax(1) == truth).sum() / scored,
+    }
+
+
+class MaskedModelling(nn.Module):
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, batch: MaskedBatch, inputs: PackedBatch) -> tuple[Tensor, Figures]:
+        states = self.network(inputs)
+        figures = _masked_figures(self.network.head(states[torch.from_numpy(batch.scored).to(states.device)]), batch)
+        return figures["masked_loss"], figures
+
+
+class Distillation(nn.Module):
+    """The teacher's output at every position and, where the two have one shape, its states too."""
+
+    def __init__(self, network: Network, teacher: Engine, recipe: Recipe) -> None:
+        super().__init__()
+        self.network, self.teacher, self.recipe = network, teacher, recipe
+        last = network.config.layers
+        alike = (last, network.config.hidden_size) == (teacher.config.layers, teacher.config.hidden_size)
+        self.inner_layers = range(COMPARED_LAYER_STEP, last, COMPARED_LAYER_STEP) if alike else range(0)
+        self.same_width = network.config.hidden_size == teacher.config.hidden_size
+
+    def _states(self, network: Network, inputs: PackedBatch) -> tuple[list[Tensor], Tensor]:
+        inner = []
+        for layer, state in zip(count(), network.states(inputs)):
+            if layer in self.inner_layers:
+                inner.append(state if state.requires_grad else state.clone())
+        return inner, state
+
+    def forward(self, batch: MaskedBatch, inputs: PackedBatch) -> tuple[Tensor, Figures]:
+        device = self.teacher.device
+        # The teacher reads with no band: a banded student learns what the whole example implies.
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            their_inner, their_last = self._states(self.teacher.network, batch.inputs)
+            target = self.teacher.network.head(their_last).log_softmax(1)
+        inner, last = self._states(self.network, inputs)
+        with torch.autocast(device.type, enabled=False):
+            logits = self.network.head(last)
+            scored = torch.from_numpy(batch.scored).to(device)
+            weights = torch.where(scored, self.recipe.masked_weight, 1.0)
+            divergence = functional.kl_div(logits.log_softmax(1), target, reduction="none", log_target=True).sum(1)
+            figures = _masked_figures(logits[scored], batch)
+            figures["masked_divergence"] = divergence[scored].sum() / scored.sum().clamp(min=1)
+            loss = (divergence * weights).sum() / weights.sum()
+            if self.same_width:
+                figures["last_state_error"] = _relative_error(last, their_last)
+                loss = loss + self.recipe.last_state_weight * figures["last_state_error"]
+            if inner:
+                figures["inner_state_error"] = torch.stack(list(map(_relative_error, inner, their_inner))).mean()
+                loss = loss + self.recipe.inner_state_weight * figures["inner_state_error"]
+        return loss, figures
+
+
+def _relative_error(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Against the variance: a few features hold large constants, which are no trouble to match."""
+    return functional.mse_loss(ours, theirs) / (theirs - theirs.mean(0)).square().mean()

@@ -1,0 +1,73 @@
+"""Fresh weights, and Muon with AdamW to change them."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import nn
+
+from lozenge.model.config import Config
+from lozenge.model.network import Network, Norm, Projection
+from lozenge.model.training.recipe import Recipe
+
+MAX_GRADIENT_NORM = 1.0
+
+
+def random_network(config: Config, seed: int) -> Network:
+    network = Network(config)
+    generator = torch.Generator().manual_seed(seed)
+    for name, module in network.named_modules():
+        if isinstance(module, Norm):
+            nn.init.ones_(module.weight)
+        elif isinstance(module, Projection):
+            # What writes to the residual stream starts smaller, so that depth does not swamp the embeddings.
+            depth = 2 * config.layers if name.endswith("_out") else 1
+            nn.init.normal_(module.weight, std=(3 * depth * module.weight.shape[1]) ** -0.5, generator=generator)
+        if isinstance(module, Norm | Projection):
+            nn.init.zeros_(module.bias)
+    for table in network.embedder.parameters():
+        nn.init.normal_(table, std=0.2, generator=generator)
+    return network
+
+
+def drop_positions(network: Network) -> None:
+    """DroPE: the network goes on without rotary positions."""
+    network.config = dataclasses.replace(network.config, positions="none", rotary_width=None, rotary_layers=None)
+    network.rotary_frequencies = network.rotary_frequencies[:0]
+    for block in network.blocks:
+        block.rotates = False  # type: ignore[assignment]
+
+
+class Optimiser:
+    def __init__(self, network: Network, recipe: Recipe) -> None:
+        self.recipe = recipe
+        matrices, others = [], []
+        for name, parameter in network.named_parameters():
+            if recipe.trained == "attention" and ".qkv." not in name and ".attention_" not in name:
+                parameter.requires_grad_(False)
+            elif name.startswith("blocks.") and parameter.ndim == 2:
+                matrices.append(parameter)
+            else:
+                others.append(parameter)
+        self.parameters = matrices + others
+        self.muon = torch.optim.Muon(
+            matrices, weight_decay=recipe.weight_decay, momentum=recipe.momentum, adjust_lr_fn="match_rms_adamw"
+        )
+        self.adamw = torch.optim.AdamW(others, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
+
+    def step(self, step: int) -> float:
+        """Apply and clear the gradients, and return their norm. Non-finite ones are not applied."""
+        norm = nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM)
+        for optimiser, rate in ((self.muon, self.recipe.muon_rate), (self.adamw, self.recipe.adamw_rate)):
+            optimiser.param_groups[0]["lr"] = rate * self.recipe.rate_factor(step)
+            if norm.isfinite():
+                optimiser.step()
+            optimiser.zero_grad()
+        return norm.item()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"muon": self.muon.state_dict(), "adamw": self.adamw.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.muon.load_state_dict(state["muon"])
+        self.adamw.load_state_dict(state["adamw"])
