@@ -1,4 +1,4 @@
-"""The Python API: `load` a model, then `embed` or `predict`."""
+"""The Python API: `load` a model, then `embed`, `predict` or `score`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from lozenge.model.engine import Engine, load
     from lozenge.model.errors import CheckpointError, InputError, LozengeError
     from lozenge.model.proteins import Protein
-    from lozenge.model.tasks import Embedding, Prediction
+    from lozenge.model.results import Embedding, Prediction, Scores
 
 __all__ = [
     "CheckpointError",
@@ -17,6 +17,7 @@ __all__ = [
     "LozengeError",
     "Prediction",
     "Protein",
+    "Scores",
     "load",
 ]
 
@@ -24,7 +25,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Resolved on first use, so that reading FASTA or printing --help does not import torch.
     if name in __all__:
-        for module in ("errors", "proteins", "tasks", "engine"):
+        for module in ("errors", "proteins", "results", "engine"):
             if found := getattr(import_module(f"{__name__}.{module}"), name, None):
                 return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,7 +13,9 @@ STANDARD_RESIDUES = "ACDEFGHIKLMNPQRSTVWY"
 STANDARD_TOKENS = [VOCABULARY.index(residue) for residue in STANDARD_RESIDUES]
 
 _LETTERS = {ord(token): index for index, token in enumerate(VOCABULARY) if len(token) == 1}
-_TOKEN_OF_BYTE = bytes({**_LETTERS, ord("#"): MASK}.get(byte, VOCABULARY.index("<unk>")) for byte in range(256))
+_TOKEN_OF_BYTE = bytes(
+    {**_LETTERS, ord("#"): MASK}.get(byte, VOCABULARY.index("<unk>")) for byte in range(256)
+)
 
 
 def encode(sequence: str) -> Tokens:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from safetensors.torch import save
@@ -17,9 +17,15 @@ from lozenge.model import esm2
 from lozenge.model.config import Config
 from lozenge.model.errors import CheckpointError, InputError
 from lozenge.model.network import Network
-from lozenge.model.weight_files import LazyWeights, locate, read_json, read_torch_file, read_weights, weight_files
-
-Storage = Literal["fp32", "fp16", "int8"]
+from lozenge.model.options import Storage
+from lozenge.model.weight_files import (
+    LazyWeights,
+    locate,
+    read_json,
+    read_torch_file,
+    read_weights,
+    weight_files,
+)
 
 FORMAT_VERSION = 1
 SHARD_BYTES = 256 * 2**20
@@ -32,6 +38,7 @@ class Checkpoint:
     config: Config
     weights: LazyWeights
     files: list[Path]
+    is_esm2: bool = True
 
     @cached_property
     def fingerprint(self) -> str:
@@ -94,7 +101,9 @@ def _open_folder(name: str, folder: Path) -> Checkpoint:
     settings = read_json(folder / "config.json")
     kind = settings.get("model_type")
     if kind not in ("esm", "lozenge"):
-        raise CheckpointError(f"the architecture of {name} is {kind!r}; only ESM-2 and Lozenge models are supported")
+        raise CheckpointError(
+            f"the architecture of {name} is {kind!r}; only ESM-2 and Lozenge models are supported"
+        )
     files = weight_files(folder)
     if not files:
         raise CheckpointError(f"{folder} holds no model.safetensors; copy the model's whole folder")
@@ -109,11 +118,7 @@ def _open_folder(name: str, folder: Path) -> Checkpoint:
         )
     for key in [key for key in weights if key + _SCALE in weights]:
         weights[key] = partial(_widened, weights[key], weights.pop(key + _SCALE))
-    return Checkpoint(name, config_from(settings["network"]), weights, files)
-
-
-def config_from(settings: dict[str, Any]) -> Config:
-    return Config(**{key: tuple(value) if isinstance(value, list) else value for key, value in settings.items()})
+    return Checkpoint(name, Config.from_dict(settings["network"]), weights, files, is_esm2=False)
 
 
 def quantise_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -139,7 +144,11 @@ def stored_form(name: str, tensor: Tensor, storage: Storage) -> dict[str, Tensor
 
 
 def write_checkpoint(
-    folder: Path, config: Config, weights: Iterable[tuple[str, Tensor]], storage: Storage, origin: dict[str, Any]
+    folder: Path,
+    config: Config,
+    weights: Iterable[tuple[str, Tensor]],
+    storage: Storage,
+    origin: dict[str, Any],
 ) -> None:
     """Write weights as they arrive, holding one shard at most. `origin` records how they were made."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -151,7 +160,9 @@ def write_checkpoint(
             (folder / f"model-{written:05}.safetensors").write_bytes(save(shard))
             shard = {}
         shard |= stored_form(name, tensor, storage)
-    (folder / (f"model-{written + 1:05}.safetensors" if written else "model.safetensors")).write_bytes(save(shard))
+    (folder / (f"model-{written + 1:05}.safetensors" if written else "model.safetensors")).write_bytes(
+        save(shard)
+    )
     settings = {
         "model_type": "lozenge",
         "format_version": FORMAT_VERSION,

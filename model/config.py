@@ -1,11 +1,11 @@
 """The shape of a network, and how it reads proteins longer than it was trained on."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from lozenge.model.alphabet import VOCABULARY
 from lozenge.model.errors import InputError
-from lozenge.model.options import check_choice
+from lozenge.model.options import LongMethod, check_choice
 
 AttentionKind = Literal["dual_triangle", "bidirectional", "causal"]
 PositionKind = Literal["rotary", "learned", "none"]
@@ -28,13 +28,13 @@ class Config:
     vocabulary_size: int = len(VOCABULARY)
     window: int = 1022  # residues in a training example, and so in a window
     full_pass_limit: int = 1022  # the longest protein that is read in one plain pass
-    long_method: Literal["band", "windows"] = "windows"
+    long_method: Literal["band", "windows", "full"] = "windows"
     band: int = 256  # how far a query looks under the band method
 
     def __post_init__(self) -> None:
         check_choice("attention", self.attention, AttentionKind)
         check_choice("positions", self.positions, PositionKind)
-        check_choice("long_method", self.long_method, Literal["band", "windows"])
+        check_choice("long_method", self.long_method, Literal["band", "windows", "full"])
         for name in ("layers", "hidden_size", "ffn_size", "heads", "head_width", "window", "band"):
             value = getattr(self, name)
             if not isinstance(value, int) or value < 1:
@@ -47,8 +47,20 @@ class Config:
             raise InputError(f"rotary_layers must lie between 1 and {self.layers}")
         if self.full_pass_limit < self.window:
             raise InputError("full_pass_limit must be at least window")
-        if self.positions == "learned" and (self.long_method == "band" or self.full_pass_limit > self.window):
+        if self.positions == "learned" and (
+            self.long_method != "windows" or self.full_pass_limit > self.window
+        ):
             raise InputError("learned positions end with the window, so longer proteins need windows")
+
+    @classmethod
+    def from_dict(cls, settings: dict[str, Any]) -> "Config":
+        values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in settings.items()}
+        return cls(**values)
+
+    def with_long_method(self, method: LongMethod) -> "Config":
+        """A chosen method applies to every protein that is longer than a window."""
+        check_choice("long_method", method, LongMethod)
+        return self if method == "auto" else replace(self, long_method=method, full_pass_limit=self.window)
 
     @property
     def attention_size(self) -> int:

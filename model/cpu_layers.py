@@ -35,7 +35,9 @@ class PackedProjection(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         x = x.to(self.bias.dtype)
-        return _added(torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, *self.activation), residual)
+        return _added(
+            torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, *self.activation), residual
+        )
 
 
 class Int8Projection(nn.Module):

@@ -8,6 +8,12 @@ from lozenge.model.network import Block, Projection
 from lozenge.model.options import Precision, check_choice
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.int8}
+GPU_BATCH_TOKENS = 16_384
+BATCH_TOKENS_PER_THREAD = 1024
+
+
+def gpus() -> list[str]:
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
 
 
 def choose_device(name: str) -> torch.device:
@@ -15,10 +21,9 @@ def choose_device(name: str) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         return torch.device(name)
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if gpus and name in ("cuda", *gpus):
-        return torch.device(gpus[0] if name == "cuda" else name)
-    raise InputError(f"there is no device {name!r} here; choose one of {', '.join(['auto', 'cpu', *gpus])}")
+    if (indexed := "cuda:0" if name == "cuda" else name) in gpus():
+        return torch.device(indexed)
+    raise InputError(f"there is no device {name!r} here; choose one of {', '.join(['auto', 'cpu', *gpus()])}")
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -39,6 +44,12 @@ def choose_precision(precision: Precision, device: torch.device) -> Precision:
     return "fp16" if device.type == "cuda" else "bf16" if has_fast_bf16(device) else "fp32"
 
 
+def batch_tokens_for(device: torch.device) -> int:
+    """Enough to keep the device busy. On a CPU, more would only fall out of the cache."""
+    on_cpu = min(BATCH_TOKENS_PER_THREAD * torch.get_num_threads(), GPU_BATCH_TOKENS)
+    return on_cpu if device.type == "cpu" else GPU_BATCH_TOKENS
+
+
 def tune_block(block: Block, device: torch.device, precision: Precision) -> None:
     """Ready a block for inference, in place. Its products take `precision`; sums and norms stay in fp32."""
     dtype = DTYPES[precision]
@@ -53,3 +64,9 @@ def tune_block(block: Block, device: torch.device, precision: Precision) -> None
             setattr(block, name, faster)
         elif isinstance(module, Projection):
             module.to(dtype)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU allocator and oneDNN raise plain RuntimeErrors.
+    on_cpu = any(words in str(error) for words in ("can't allocate memory", "not enough memory", "bad_alloc"))
+    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -2,9 +2,10 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import overload
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -12,18 +13,24 @@ import torch
 from lozenge.model.alphabet import STANDARD_RESIDUES, VOCABULARY
 from lozenge.model.attention import backend_for
 from lozenge.model.checkpoint import Checkpoint, open_checkpoint
-from lozenge.model.devices import choose_device, choose_precision, tune_block
-from lozenge.model.errors import CheckpointError, InputError
+from lozenge.model.devices import (
+    batch_tokens_for,
+    choose_device,
+    choose_precision,
+    is_out_of_memory,
+    tune_block,
+)
+from lozenge.model.errors import CheckpointError, InputError, OutOfMemoryError
 from lozenge.model.network import Block
-from lozenge.model.options import DEFAULT_MODEL, DEFAULT_TOP_K, LongMethod, Pooling, Precision, check_choice
+from lozenge.model.operations import Embed, ModelIdentity, Operation, Predict, Score, joined_scores
+from lozenge.model.options import DEFAULT_MODEL, DEFAULT_TOP_K, LongMethod, Pooling, Precision, ScoreMethod
 from lozenge.model.packing import PackedBatch, fill_batches
 from lozenge.model.proteins import Protein, as_proteins
-from lozenge.model.tasks import Embedding, EmbedTask, Pass, Prediction, PredictTask, Result, Task
+from lozenge.model.results import Embedding, Floats, Prediction, Scores
+from lozenge.model.tasks import Pass, Result, Task
 
-Inputs = Iterable[str | tuple[str, str] | Protein] | Mapping[str, str]
-
-GPU_BATCH_TOKENS = 16_384
-BATCH_TOKENS_PER_THREAD = 1024
+One = str | Protein
+Many = Iterable[str | tuple[str, str] | Protein] | Mapping[str, str]
 
 
 class Engine:
@@ -35,121 +42,166 @@ class Engine:
         long_method: LongMethod = "auto",
         max_batch_tokens: int | None = None,
     ) -> None:
-        self.checkpoint, self.config, self.name = checkpoint, checkpoint.config, checkpoint.name
+        self.checkpoint, self.name = checkpoint, checkpoint.name
+        self.config = checkpoint.config.with_long_method(long_method)
         if self.config.vocabulary_size != len(VOCABULARY):
             raise CheckpointError(f"{self.name} was not trained on the protein vocabulary")
-        check_choice("long_method", long_method, LongMethod)
-        if self.config.positions == "learned" and long_method in ("band", "full"):
-            raise InputError(f"{self.name} has learned positions, so it reads long proteins only in windows")
-        self.long_method = long_method
         self.device = choose_device(device)
         self.precision = choose_precision(precision, self.device)
         self.attention_backend = backend_for(self.device).name
-        on_cpu = min(BATCH_TOKENS_PER_THREAD * torch.get_num_threads(), GPU_BATCH_TOKENS)
-        self.max_batch_tokens = max_batch_tokens or (on_cpu if self.device.type == "cpu" else GPU_BATCH_TOKENS)
-        self._lock = threading.Lock()
-        self.network = checkpoint.network_without_blocks().requires_grad_(False)
+        self.max_batch_tokens = max_batch_tokens or batch_tokens_for(self.device)
+        self._lock = threading.RLock()
+        self.network = checkpoint.network_without_blocks()
         # One block at a time, so that the fp32 weights are never all in memory.
         for index, block in enumerate(self.network.blocks):
             assert isinstance(block, Block)
             checkpoint.fill(block, f"blocks.{index}.")
             tune_block(block, self.device, self.precision)
-        self.network.to(self.device)
+        self.network.to(self.device).requires_grad_(False)
 
-    @property
-    def settings(self) -> dict[str, str | int]:
-        """All that decides the values of a result, beside its own options."""
-        auto = self.long_method == "auto"
-        return {
-            "model_name": self.name,
-            "fingerprint": self.checkpoint.fingerprint,
-            "precision": self.precision,
-            "long_method": self.config.long_method if auto else self.long_method,
-            "full_pass_limit": self.config.full_pass_limit if auto else self.config.window,
-            "window": self.config.window,
-            "band": self.config.band,
-        }
+    @cached_property
+    def identity(self) -> ModelIdentity:
+        return ModelIdentity(self.name, self.checkpoint.fingerprint, self.precision, self.config)
 
     @overload
-    def embed(self, inputs: str | Protein, pooling: Pooling = ..., layer: int = ...) -> Embedding: ...  # type: ignore[overload-overlap]
+    def embed(self, inputs: One, pooling: Pooling = ..., layer: int = ...) -> Embedding: ...  # type: ignore[overload-overlap]
     @overload
-    def embed(self, inputs: Inputs, pooling: Pooling = ..., layer: int = ...) -> list[Embedding]: ...
-    def embed(self, inputs: Inputs | Protein, pooling: Pooling = "none", layer: int = -1) -> Embedding | list[Embedding]:
+    def embed(self, inputs: Many, pooling: Pooling = ..., layer: int = ...) -> list[Embedding]: ...
+    def embed(self, inputs: One | Many, pooling: Pooling = "none", layer: int = -1) -> Any:
         """Embed one sequence or many. Layer 0 is the token embeddings, and -1 the last layer."""
-        return self._all(inputs, self.embed_tasks(inputs, pooling, layer))
+        return self._apply(Embed(pooling, layer), inputs)
 
-    def iter_embed(self, inputs: Inputs, pooling: Pooling = "none", layer: int = -1) -> Iterator[Embedding]:
+    def iter_embed(self, inputs: Many, pooling: Pooling = "none", layer: int = -1) -> Iterator[Embedding]:
         """Like `embed`, but reads the input and yields results as it goes."""
-        return self.run(self.embed_tasks(inputs, pooling, layer))
+        return self.run(self._tasks(Embed(pooling, layer), inputs))
 
     @overload
-    def predict(self, inputs: str | Protein, positions: Sequence[int] = ..., top_k: int = ...) -> Prediction: ...  # type: ignore[overload-overlap]
+    def predict(self, inputs: One, positions: Sequence[int] = ..., top_k: int = ...) -> Prediction: ...  # type: ignore[overload-overlap]
     @overload
-    def predict(self, inputs: Inputs, positions: Sequence[int] = ..., top_k: int = ...) -> list[Prediction]: ...
-    def predict(
-        self, inputs: Inputs | Protein, positions: Sequence[int] = (), top_k: int = DEFAULT_TOP_K
-    ) -> Prediction | list[Prediction]:
+    def predict(self, inputs: Many, positions: Sequence[int] = ..., top_k: int = ...) -> list[Prediction]: ...
+    def predict(self, inputs: One | Many, positions: Sequence[int] = (), top_k: int = DEFAULT_TOP_K) -> Any:
         """The likeliest residues at every <mask>, and at each of the 1-based `positions` masked alone."""
-        return self._all(inputs, self.predict_tasks(inputs, positions, top_k))
+        return self._apply(Predict(positions, top_k), inputs)
 
-    def embed_tasks(self, inputs: Inputs | Protein, pooling: Pooling, layer: int) -> Iterator[EmbedTask]:
-        check_choice("pooling", pooling, Pooling)
-        layer = self.resolve_layer(layer)
-        return (EmbedTask(each, self.config, self.long_method, pooling, layer) for each in _proteins(inputs))
+    def score(
+        self,
+        sequence: One,
+        mutants: Sequence[str] | None = None,
+        method: ScoreMethod = "masked",
+        offset: int = 1,
+    ) -> Scores:
+        """Score mutants such as "A24G" and "A1P:D2N", or without any, all 20 residues at every position.
 
-    def predict_tasks(self, inputs: Inputs | Protein, positions: Sequence[int], top_k: int) -> Iterator[PredictTask]:
-        if not 1 <= top_k <= len(STANDARD_RESIDUES):
-            raise InputError(f"top_k is {top_k}; choose from 1 to {len(STANDARD_RESIDUES)}")
-        return (PredictTask(each, self.config, self.long_method, positions, top_k) for each in _proteins(inputs))
+        `offset` is the number of the sequence's first residue.
+        """
+        operation = Score(method, offset).checked(self.config)
+        if not isinstance(sequence, One):
+            raise InputError("score takes one sequence; call it once for each protein")
+        if mutants is None:
+            return self._apply(operation, sequence)
+        protein = next(as_proteins([sequence]))
+        tasks = operation.mutant_tasks(
+            protein, self.config, [mutants] if isinstance(mutants, str) else list(mutants)
+        )
+        return joined_scores(protein.id, self.run(list(tasks)))
 
-    def resolve_layer(self, layer: int) -> int:
-        last = self.config.layers
-        if not -last - 1 <= layer <= last:
-            raise InputError(f"{self.name} has no layer {layer}; choose from 0 to {last}, or -1 for the last")
-        return layer % (last + 1)
+    def pseudo_log_likelihood(self, inputs: Many) -> list[float]:
+        """For each sequence, the sum of its residues' log-probabilities, each masked alone."""
+        return [each.scores[0] for each in self.run(list(self._tasks(Score("pll"), inputs)))]
 
-    def run(self, tasks: Iterable[Task[Result]]) -> Iterator[Result]:
-        """Yield each task's result, in order."""
-        for batch in fill_batches((each for task in tasks for each in task.passes()), self.max_batch_tokens, len):
+    def _tasks(self, operation: Operation, inputs: One | Many) -> Iterator[Task[Any]]:
+        operation = operation.checked(self.config)
+        items = [inputs] if isinstance(inputs, One) else inputs
+        return (operation.task(protein, self.config) for protein in as_proteins(items))
+
+    def _apply(self, operation: Operation, inputs: One | Many) -> Any:
+        # Listed first, so that a bad record is found before any work is done.
+        results = list(self.run(list(self._tasks(operation, inputs))))
+        return results[0] if isinstance(inputs, One) else results
+
+    def run(
+        self, tasks: Iterable[Task[Result]], advance: Callable[[int], object] | None = None
+    ) -> Iterator[Result]:
+        """Yield each task's result, in order. `advance` hears the tokens of each batch."""
+        return (
+            task.present(task.take_values()) for task in self._finished(tasks, self.max_batch_tokens, advance)
+        )
+
+    def compute(self, tasks: Iterable[Task[Any]], batch_tokens: int) -> list[Floats]:
+        """Each task's array. The same tasks and `batch_tokens` make the same batches, and so the same bits."""
+        return [task.take_values() for task in self._finished(tasks, batch_tokens)]
+
+    def _finished(
+        self, tasks: Iterable[Task[Result]], batch_tokens: int, advance: Callable[[int], object] | None = None
+    ) -> Iterator[Task[Result]]:
+        for batch in fill_batches((each for task in tasks for each in task.passes()), batch_tokens, len):
             self.run_batch(batch)
-            yield from (each.task.result() for each in batch if each.last)
+            if advance:
+                advance(sum(map(len, batch)))
+            yield from (each.task for each in batch if each.last)
 
-    def run_batch(self, passes: Sequence[Pass]) -> None:
-        """Run passes together, and hand each its rows."""
+    def run_batch(self, passes: Sequence[Pass], between_layers: Callable[[], object] = lambda: None) -> None:
+        """Run passes together, and hand each its rows; if this raises, none was handed any.
+
+        `between_layers` may run other batches, so that they need not wait for the whole of this one.
+        """
         by_layer = defaultdict(list)
         for each in passes:
             by_layer[each.task.layer].append(each)
         with self._lock, torch.inference_mode():
-            for layer, group in by_layer.items():
-                self._run_to_layer(group, layer)
+            done = [pair for group in by_layer.values() for pair in self._run_or_split(group, between_layers)]
+        for each, rows in done:
+            each.task.receive(each, rows)
 
-    def _run_to_layer(self, passes: list[Pass], layer: int) -> None:
+    def _run_or_split(
+        self, passes: list[Pass], between_layers: Callable[[], object]
+    ) -> list[tuple[Pass, Floats]]:
+        try:
+            done = self._run_together(passes, between_layers)
+            # On a GPU one protein's overflow spreads to its neighbours, as zero times NaN.
+            if (
+                len(passes) == 1
+                or self.device.type == "cpu"
+                or all(np.isfinite(rows[[0, -1]]).all() for _, rows in done)
+            ):
+                return done
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            if len(passes) == 1:
+                raise OutOfMemoryError(
+                    f"{self.device} ran out of memory on {passes[0].task.protein.id!r} alone; "
+                    "free some, use a smaller model, or set long_method to windows"
+                ) from None
+        # Outside the handler, whose traceback holds the failed batch's tensors.
+        half = len(passes) // 2
+        return self._run_or_split(passes[:half], between_layers) + self._run_or_split(
+            passes[half:], between_layers
+        )
+
+    def _run_together(
+        self, passes: list[Pass], between_layers: Callable[[], object]
+    ) -> list[tuple[Pass, Floats]]:
         batch = PackedBatch([each.segment for each in passes])
-        states = self.network(batch, layer)
+        states = self.network.states(batch)
+        for _ in range(passes[0].task.layer):
+            next(states)
+            between_layers()
+        state = next(states)
+        done: list[tuple[Pass, Floats]] = []
         for logits in {each.task.logits for each in passes}:
-            chosen = [(each, start) for each, start in zip(passes, batch.starts, strict=True) if each.task.logits == logits]
-            wanted = np.concatenate([each.rows + start for each, start in chosen])
-            rows = states.index_select(0, torch.from_numpy(wanted).to(self.device))
-            rows = (self.network.head(rows) if logits else rows).cpu()
-            for (each, _), own in zip(chosen, rows.split([len(each.rows) for each, _ in chosen]), strict=True):
-                each.task.receive(each, own.numpy())
+            chosen = [index for index, each in enumerate(passes) if each.task.logits == logits]
+            wanted = [passes[index].rows + batch.starts[index] for index in chosen]
+            rows = state.index_select(0, torch.from_numpy(np.concatenate(wanted)).to(self.device))
+            pieces = (self.network.head(rows) if logits else rows).cpu().split([len(each) for each in wanted])
+            done += [(passes[index], piece.numpy()) for index, piece in zip(chosen, pieces, strict=True)]
+        return done
 
     def warm_up(self) -> None:
         """Compile and allocate now, on the calling thread, what requests would otherwise wait for."""
         peptide = STANDARD_RESIDUES * 5
         self.embed([peptide] * max(self.max_batch_tokens // (len(peptide) + 2), 1), "mean")
         self.predict(peptide, [1])
-
-    def _all(self, inputs: Inputs | Protein, tasks: Iterable[Task[Result]]) -> Result | list[Result]:
-        # Listed first, so that a bad record is found before any work is done.
-        results = list(self.run(list(tasks)))
-        return results[0] if isinstance(inputs, str | Protein) else results
-
-
-def _proteins(inputs: Inputs | Protein) -> Iterator[Protein]:
-    if isinstance(inputs, str | Protein):
-        return as_proteins([inputs])
-    return as_proteins(inputs.items() if isinstance(inputs, Mapping) else inputs)
 
 
 def load(

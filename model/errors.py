@@ -9,9 +9,17 @@ class InputError(LozengeError, ValueError):
     """A sequence, file or option is wrong."""
 
 
+class TooLargeError(InputError):
+    """An input is past a stated limit."""
+
+
 class CheckpointError(LozengeError):
     """A model cannot be found, read or run."""
 
 
 class NonFiniteError(LozengeError):
     """The network overflowed on a protein."""
+
+
+class OutOfMemoryError(LozengeError):
+    """Even a batch of one does not fit on the device."""

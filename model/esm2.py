@@ -68,19 +68,30 @@ def from_hugging_face(settings: dict[str, Any], weights: LazyWeights) -> tuple[C
                 f"this ESM model has {name} = {found!r}, so it is not ESM-2; ESM-1, ESMFold and models with "
                 "other vocabularies are not supported"
             )
-    sizes = (settings[name] for name in ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"))
+    sizes = (
+        settings[name]
+        for name in ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
+    )
     config = _config(*sizes, token_dropout=settings.get("token_dropout", False))  # type: ignore[misc]
     return config, _renamed(weights, config)
 
 
 def from_fair_esm(stored: Any) -> tuple[Config, LazyWeights]:
     if not isinstance(stored, dict) or "cfg" not in stored:
-        architecture = getattr(stored.get("args"), "arch", "unknown") if isinstance(stored, dict) else "unknown"
-        raise CheckpointError(f"this file's architecture is {architecture}; of fair-esm's models only ESM-2 is supported")
+        architecture = (
+            getattr(stored.get("args"), "arch", "unknown") if isinstance(stored, dict) else "unknown"
+        )
+        raise CheckpointError(
+            f"this file's architecture is {architecture}; of fair-esm's models only ESM-2 is supported"
+        )
     settings = stored["cfg"]["model"]
     hidden = settings.encoder_embed_dim
-    config = _config(settings.encoder_layers, hidden, 4 * hidden, settings.encoder_attention_heads, settings.token_dropout)
-    tensors = {re.sub(r"^encoder\.(sentence_encoder\.)?", "", name): value for name, value in stored["model"].items()}
+    config = _config(
+        settings.encoder_layers, hidden, 4 * hidden, settings.encoder_attention_heads, settings.token_dropout
+    )
+    tensors = {
+        re.sub(r"^encoder\.(sentence_encoder\.)?", "", name): value for name, value in stored["model"].items()
+    }
     return config, _renamed(lazy(tensors), config)
 
 
@@ -108,7 +119,9 @@ def _renamed(stored: LazyWeights, config: Config) -> LazyWeights:
         for kind in ("weight", "bias"):
             parts = [f"blocks.{layer}.{part}.{kind}" for part in ("query", "key", "value")]
             if all(part in weights for part in parts):
-                weights[f"blocks.{layer}.qkv.{kind}"] = partial(_stacked, {part: weights.pop(part) for part in parts})
+                weights[f"blocks.{layer}.qkv.{kind}"] = partial(
+                    _stacked, {part: weights.pop(part) for part in parts}
+                )
     return weights
 
 

@@ -7,6 +7,9 @@ from lozenge.model.errors import InputError
 Pooling = Literal["none", "mean", "max", "cls"]
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 LongMethod = Literal["auto", "band", "windows", "full"]
+Storage = Literal["fp32", "fp16", "int8"]
+KeyKind = Literal["id", "accession", "md5", "sha256", "header"]
+ScoreMethod = Literal["masked", "wildtype", "pll"]
 
 DEFAULT_MODEL = "lozenge-small"
 DEFAULT_TOP_K = 5
@@ -20,6 +23,7 @@ HUB_MODELS = {
 
 # Over twenty times the longest protein known.
 MAX_RESIDUES = 1_000_000
+MAX_ID_CHARACTERS = 4096
 
 
 def check_choice(name: str, value: object, choices: object) -> None:

@@ -52,10 +52,10 @@ class PackedBatch:
         return np.array(directions[attention], np.int32)
 
 
-def fill_batches(items: Iterable[Item], budget: int, size: Callable[[Item], int]) -> Iterator[list[Item]]:
+def fill_batches(items: Iterable[Item], budget: float, size: Callable[[Item], float]) -> Iterator[list[Item]]:
     """Group items in order, up to a total size of `budget`. A larger item is a batch of its own."""
     batch: list[Item] = []
-    used = 0
+    used = 0.0
     for item in items:
         if batch and used + size(item) > budget:
             yield batch

@@ -1,12 +1,14 @@
 """Sequences as people write them, made into proteins. Every door cleans and names its input here."""
 
 import re
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lozenge.model.alphabet import MASK_TEXT
 from lozenge.model.errors import InputError
-from lozenge.model.options import MAX_RESIDUES
+from lozenge.model.options import MAX_ID_CHARACTERS, MAX_RESIDUES
 
 _CLEAN = re.compile(r"[A-IK-Z]+")
 _MASK = re.compile(MASK_TEXT, re.IGNORECASE | re.ASCII)
@@ -20,6 +22,14 @@ _NOT_TEXT = re.compile(r"[\0\ud800-\udfff]")
 _PROTEIN_ONLY = re.compile(r"^M|[EFIJLOPQZ<]")
 # In a file of proteins, a record this long is no peptide that merely happens to spell DNA.
 NUCLEOTIDE_RECORD = 50
+
+
+class Record(NamedTuple):
+    """As it was written."""
+
+    text: str
+    id: str = ""
+    description: str = ""
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,14 @@ class InvalidRecord(InputError):
     def __init__(self, number: int, original_id: str, problem: str) -> None:
         super().__init__(f"record {number}{f' ({original_id[:80]!r})' if original_id else ''} {problem}")
         self.number, self.original_id, self.problem = number, original_id, problem
+
+
+class UnfitProtein(InputError):
+    """A valid protein, of which something was asked that it cannot answer."""
+
+    def __init__(self, protein: Protein, problem: str) -> None:
+        super().__init__(f"record {protein.id[:80]!r} {problem}")
+        self.problem = problem
 
 
 def count_positions(sequence: str) -> int:
@@ -88,52 +106,89 @@ def _describe_invalid(character: str, position: int) -> str:
     remedies = {
         ":": "give each chain a record of its own",
         "/": "give each chain a record of its own",
-        ">": "a FASTA header starts on a line of its own",
+        ">": "a header belongs on a line of its own, in a FASTA file",
         "<": f"write a masked residue as {MASK_TEXT}",
     }
     remedy = remedies.get(character, "remove it, or write X for an unknown residue")
     return f"has the invalid character {character!r} at position {position}; {remedy}"
 
 
-class Intake:
-    """Numbers, names and cleans the records of one input."""
+class Names:
+    """Hands out distinct names: a second `a` becomes `a#2`."""
 
-    def __init__(self, uses: MutableMapping[str, int] | None = None) -> None:
-        self._uses = {} if uses is None else uses  # how often each id has been asked for
-        self._count = 0
+    def __init__(self) -> None:
+        self._uses: Counter[str] = Counter()
 
-    def admit(self, text: str, original_id: str = "", description: str = "") -> Protein:
-        self._count += 1
-        try:
-            if _NOT_TEXT.search(original_id + description):
-                raise InputError("has a NUL or a broken character in its header; remove it")
-            sequence, notes = clean(text)
-            if (length := count_positions(sequence)) > MAX_RESIDUES:
-                raise InputError(f"has {length:,} residues, over the limit of {MAX_RESIDUES:,}; is it one protein?")
-            if length >= NUCLEOTIDE_RECORD and looks_like_nucleotides(sequence):
-                raise InputError("looks like nucleotides (DNA or RNA); translate it to protein first")
-        except InputError as error:
-            raise InvalidRecord(self._count, original_id, str(error)) from None
-        return Protein(self._distinct(original_id or f"sequence_{self._count}"), sequence, original_id, description, notes)
-
-    def _distinct(self, name: str) -> str:
-        while uses := self._uses.get(name):
-            self._uses[name] = uses + 1
-            name = f"{name}#{uses + 1}"
-        self._uses[name] = 1
+    def distinct(self, name: str) -> str:
+        while (use := self._use(name)) > 1:
+            name = f"{name}#{use}"
         return name
 
+    def _use(self, name: str) -> int:
+        self._uses[name] += 1
+        return self._uses[name]
 
-def as_proteins(inputs: Iterable[str | tuple[str, str] | Protein]) -> Iterator[Protein]:
-    """Clean bare sequences and (id, sequence) pairs. Proteins are clean already."""
+
+class Intake:
+    """Numbers, names and cleans the records of one input.
+
+    An invalid record raises, unless `on_invalid` is given: it is then handed over and skipped.
+    """
+
+    def __init__(
+        self, on_invalid: Callable[[InvalidRecord], None] | None = None, names: Names | None = None
+    ) -> None:
+        self._on_invalid, self._names = on_invalid, names or Names()
+        self._count = 0
+
+    def proteins(self, records: Iterable[Record]) -> Iterator[Protein]:
+        for text, original_id, description in records:
+            self._count += 1
+            try:
+                _check_header(original_id, description)
+                sequence, notes = clean(text)
+                _check_sequence(sequence)
+            except InputError as error:
+                self.reject(original_id, str(error))
+            else:
+                name = self._names.distinct(original_id or f"sequence_{self._count}")
+                yield Protein(name, sequence, original_id, description, notes)
+
+    def reject(self, original_id: str, problem: str) -> None:
+        """Refuse the latest record."""
+        error = InvalidRecord(self._count, original_id, problem)
+        if self._on_invalid is None:
+            raise error from None
+        self._on_invalid(error)
+
+
+def _check_header(original_id: str, description: str) -> None:
+    if _NOT_TEXT.search(original_id + description):
+        raise InputError("has a NUL or a broken character in its header; remove it")
+    if len(original_id) > MAX_ID_CHARACTERS:
+        raise InputError(f"has an id of over {MAX_ID_CHARACTERS:,} characters; shorten it")
+
+
+def _check_sequence(sequence: str) -> None:
+    length = count_positions(sequence)
+    if length > MAX_RESIDUES:
+        raise InputError(f"has {length:,} residues, over the limit of {MAX_RESIDUES:,}; is it one protein?")
+    if length >= NUCLEOTIDE_RECORD and looks_like_nucleotides(sequence):
+        raise InputError("looks like nucleotides (DNA or RNA); translate it to protein first")
+
+
+def as_proteins(inputs: Iterable[str | tuple[str, str] | Protein] | Mapping[str, str]) -> Iterator[Protein]:
+    """Clean bare sequences, (id, sequence) pairs or a mapping of those. Proteins are clean already."""
     intake = Intake()
-    for item in inputs:
+    for item in inputs.items() if isinstance(inputs, Mapping) else inputs:
         match item:
             case Protein():
                 yield item
             case str():
-                yield intake.admit(item)
+                yield from intake.proteins([Record(item)])
             case (str(name), str(sequence)):
-                yield intake.admit(sequence, name)
+                yield from intake.proteins([Record(sequence, name)])
             case _:
-                raise InputError(f"got a {type(item).__name__}; give strings, (id, sequence) pairs or proteins")
+                raise InputError(
+                    f"got a {type(item).__name__}; give strings, (id, sequence) pairs or proteins"
+                )

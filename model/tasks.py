@@ -1,54 +1,30 @@
 """What is asked of one protein: the passes that it takes, and the result that their rows make."""
 
+import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lozenge.model.alphabet import MASK, STANDARD_RESIDUES, STANDARD_TOKENS, Tokens, encode, with_ends
 from lozenge.model.config import Config
-from lozenge.model.errors import InputError, NonFiniteError
-from lozenge.model.options import LongMethod, Pooling
+from lozenge.model.errors import NonFiniteError
+from lozenge.model.options import Pooling
 from lozenge.model.packing import Segment
-from lozenge.model.proteins import Protein
+from lozenge.model.proteins import Protein, UnfitProtein
+from lozenge.model.results import Candidate, Embedding, Floats, Prediction, Site
 from lozenge.model.windows import Plan, Positions
 
-Floats = NDArray[np.float32]
 Result = TypeVar("Result")
 
-
-@dataclass(frozen=True)
-class Embedding:
-    id: str
-    original_id: str
-    description: str
-    length: int
-    embedding: Floats  # [length, hidden], or [hidden] when pooled
-    notes: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Candidate:
-    residue: str
-    probability: float
-
-
-@dataclass(frozen=True)
-class Site:
-    position: int  # 1-based
-    top: list[Candidate]
-
-
-@dataclass(frozen=True)
-class Prediction:
-    id: str
-    original_id: str
-    length: int
-    predictions: list[Site]
-    notes: tuple[str, ...]
+NO_POSITIONS: Positions = np.zeros(0, np.int64)
+# The work in one part of a task that can be divided. Saved jobs depend on this number.
+PART_TOKENS = 1024
+# What a result's Python objects take, beside its array: for each record, and for each position that it lists.
+_RECORD_BYTES, _POSITION_BYTES = 1000, 3000
 
 
 @dataclass
@@ -67,12 +43,46 @@ class Pass:
 
 
 class Task(ABC, Generic[Result]):
+    """Gathers an array of `shape` from its passes, and presents that as a result.
+
+    The two steps are apart so that a job can keep the arrays on disk, and present them later or elsewhere.
+    """
+
     logits = False  # whether rows go through the language-model head
 
-    def __init__(self, protein: Protein, plan: Plan, layer: int, row_count: int) -> None:
-        self.protein, self.plan, self.layer = protein, plan, layer
-        self._row_count = row_count
-        self._rows: Floats | None = None
+    def __init__(self, protein: Protein, config: Config, layer: int) -> None:
+        self.protein, self.config, self.layer = protein, config, layer
+        self.plan = Plan(protein.length, config)
+        self._gathered: Floats | None = None
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    @abstractmethod
+    def tokens(self) -> int:
+        """About how many tokens go through the network, masked copies included."""
+
+    @property
+    def result_bytes(self) -> int:
+        """About how much memory the result holds."""
+        header = len(self.protein.id) + len(self.protein.description)
+        return (
+            4 * math.prod(self.shape) + _RECORD_BYTES + header + self.logits * self.shape[0] * _POSITION_BYTES
+        )
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.protein.notes + self.plan.notes
+
+    @property
+    def part_count(self) -> int:
+        return 1
+
+    def part(self, index: int) -> Self:
+        """A task of its own, whose rows follow those of the part before it."""
+        return self
 
     def passes(self) -> Iterator[Pass]:
         """Made as they are needed: a scan of a long protein has more masked copies than fit in memory."""
@@ -85,78 +95,122 @@ class Task(ABC, Generic[Result]):
         yield held
 
     def receive(self, done: Pass, rows: Floats) -> None:
-        if self._rows is None:
-            self._rows = np.zeros((self._row_count, rows.shape[1]), np.float32)
-        self._rows[done.target] += rows if done.weights is None else rows * done.weights[:, None]
+        if self._gathered is None:
+            self._gathered = np.zeros((self._row_count, rows.shape[1]), np.float32)
+        self._gathered[done.target] += rows if done.weights is None else rows * done.weights[:, None]
 
-    def result(self) -> Result:
+    def take_values(self) -> Floats:
         """Call once, after the last pass was received."""
-        rows, self._rows = self._rows, None
+        rows, self._gathered = self._gathered, None
         assert rows is not None
         if not np.isfinite(rows).all():
-            raise NonFiniteError(f"the model gave non-finite values for {self.protein.id!r}; use precision fp32")
-        return self._finish(rows)
+            raise NonFiniteError(
+                f"the model gave non-finite values for {self.protein.id!r}; use precision fp32"
+            )
+        return self._reduced(rows)
+
+    @abstractmethod
+    def present(self, values: Floats) -> Result: ...
+
+    @abstractmethod
+    def _passes(self) -> Iterator[Pass]: ...
 
     @property
-    def notes(self) -> tuple[str, ...]:
-        return self.protein.notes + self.plan.notes
+    def _row_count(self) -> int:
+        return self.shape[0]
 
-    @property
-    def copies(self) -> int:
-        """How many times the protein, or a window of it, goes through the network."""
-        return 1
+    def _reduced(self, rows: Floats) -> Floats:
+        return rows
 
     def _read(self, residues: Tokens, positions: Positions, offset: int = 0) -> Iterator[Pass]:
-        """The passes that put the rows of `positions` into the result, from row `offset` on."""
+        """The passes that gather the rows of `positions`, from row `offset` on."""
         for window in self.plan.windows(positions):
             segment = Segment(with_ends(residues[window.start : window.stop]), window.band)
             target = slice(offset + window.wanted.start, offset + window.wanted.stop)
             yield Pass(self, segment, positions[window.wanted] - window.start + 1, target, window.weights)
 
-    @abstractmethod
-    def _passes(self) -> Iterator[Pass]: ...
-
-    @abstractmethod
-    def _finish(self, rows: Floats) -> Result: ...
-
 
 class EmbedTask(Task[Embedding]):
-    def __init__(self, protein: Protein, config: Config, method: LongMethod, pooling: Pooling, layer: int) -> None:
-        plan = Plan(protein.length, config, method)
-        if pooling == "cls" and plan.method == "band":
+    def __init__(self, protein: Protein, config: Config, pooling: Pooling, layer: int) -> None:
+        if pooling == "cls" and config.long_method == "band" and protein.length > config.full_pass_limit:
             # Under a band BOS would see only the start of the protein.
-            plan = Plan(protein.length, config, "windows")
-        super().__init__(protein, plan, layer, 1 if pooling == "cls" else protein.length)
+            config = config.with_long_method("windows")
+        super().__init__(protein, config, layer)
         self.pooling = pooling
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (
+            (self.plan.length, self.config.hidden_size)
+            if self.pooling == "none"
+            else (self.config.hidden_size,)
+        )
+
+    @property
+    def tokens(self) -> int:
+        return self.plan.length + 2
+
+    @property
+    def _row_count(self) -> int:
+        return 1 if self.pooling == "cls" else self.plan.length
+
     def _passes(self) -> Iterator[Pass]:
-        for each in self._read(encode(self.protein.sequence), np.arange(self.protein.length)):
+        for each in self._read(encode(self.protein.sequence), np.arange(self.plan.length)):
             if self.pooling == "cls":
-                share = 1.0 if each.weights is None else each.weights.sum() / self.protein.length
+                share = 1.0 if each.weights is None else each.weights.sum() / self.plan.length
                 each = Pass(self, each.segment, np.array([0]), slice(0, 1), np.array([share], np.float32))
             yield each
 
-    def _finish(self, rows: Floats) -> Embedding:
-        if self.pooling == "max":
-            rows = rows.max(0)
-        elif self.pooling != "none":
-            rows = rows.mean(0, dtype=np.float64).astype(np.float32)
+    def _reduced(self, rows: Floats) -> Floats:
+        if self.pooling == "none":
+            return rows
+        return rows.max(0) if self.pooling == "max" else rows.mean(0, dtype=np.float64).astype(np.float32)
+
+    def present(self, values: Floats) -> Embedding:
         protein = self.protein
-        return Embedding(protein.id, protein.original_id, protein.description, protein.length, rows, self.notes)
+        return Embedding(
+            protein.id, protein.original_id, protein.description, protein.length, values, self.notes
+        )
 
 
-class MaskedTask(Task[Result]):
-    """Reads the sequence's own <mask>s together, then each of `alone` masked by itself."""
+class ResidueTask(Task[Result]):
+    """Log-probabilities: at `together` with the sequence as it is, then at each of `alone` masked by itself."""
 
     logits = True
 
-    def __init__(self, protein: Protein, plan: Plan, together: Positions, alone: Positions) -> None:
-        super().__init__(protein, plan, plan.config.layers, len(together) + len(alone))
+    def __init__(self, protein: Protein, config: Config, together: Positions, alone: Positions) -> None:
+        super().__init__(protein, config, config.layers)
         self.together, self.alone = together, alone
 
     @property
-    def copies(self) -> int:
-        return bool(len(self.together)) + len(self.alone)
+    def positions(self) -> Positions:
+        return np.concatenate([self.together, self.alone])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.together) + len(self.alone), self.config.vocabulary_size
+
+    @property
+    def tokens(self) -> int:
+        return bool(len(self.together)) * (self.plan.length + 2) + len(self.alone) * self._site_tokens
+
+    @property
+    def part_count(self) -> int:
+        return max(-(-len(self.alone) // self._sites_in_part), 1)
+
+    def part(self, index: int) -> Self:
+        part = copy.copy(self)
+        part.together = NO_POSITIONS if index else self.together
+        part.alone = self.alone[index * self._sites_in_part :][: self._sites_in_part]
+        return part
+
+    @property
+    def _site_tokens(self) -> int:
+        return self.plan.site_tokens
+
+    @property
+    def _sites_in_part(self) -> int:
+        return max(PART_TOKENS // self._site_tokens, 1)
 
     def _passes(self) -> Iterator[Pass]:
         residues = encode(self.protein.sequence).copy()
@@ -164,37 +218,37 @@ class MaskedTask(Task[Result]):
             yield from self._read(residues, self.together)
         for index, position in enumerate(self.alone):
             original, residues[position] = residues[position], MASK
-            yield from self._read(residues, self.alone[index : index + 1], len(self.together) + index)
+            yield from self._read_site(residues, int(position), len(self.together) + index)
             residues[position] = original
 
+    def _read_site(self, residues: Tokens, position: int, row: int) -> Iterator[Pass]:
+        return self._read(residues, np.array([position]), row)
 
-def log_softmax(logits: Floats) -> Floats:
-    shifted = logits - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    def _reduced(self, rows: Floats) -> Floats:
+        shifted = rows - rows.max(1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
 
 
-class PredictTask(MaskedTask[Prediction]):
-    def __init__(self, protein: Protein, config: Config, method: LongMethod, positions: Sequence[int], top_k: int) -> None:
+class PredictTask(ResidueTask[Prediction]):
+    def __init__(self, protein: Protein, config: Config, positions: Sequence[int], top_k: int) -> None:
         masks = np.flatnonzero(encode(protein.sequence) == MASK)
         if not len(masks) and not len(positions):
-            raise InputError(
-                f"record {protein.id!r} has nothing to predict; write <mask> in its sequence, or name positions"
+            raise UnfitProtein(
+                protein, "has nothing to predict; write <mask> in its sequence, or name positions"
             )
         for position in (min(positions, default=1), max(positions, default=1)):
             if not 1 <= position <= protein.length:
-                raise InputError(
-                    f"record {protein.id!r} has no position {position}; its positions run from 1 to {protein.length}"
+                raise UnfitProtein(
+                    protein, f"has no position {position}; its positions run from 1 to {protein.length}"
                 )
-        alone = np.setdiff1d(np.array(positions, np.int64) - 1, masks)
-        super().__init__(protein, Plan(protein.length, config, method), masks, alone)
+        super().__init__(protein, config, masks, np.setdiff1d(np.array(positions, np.int64) - 1, masks))
         self.top_k = top_k
 
-    def _finish(self, rows: Floats) -> Prediction:
-        probabilities = np.exp(log_softmax(rows))[:, STANDARD_TOKENS]
-        positions = np.concatenate([self.together, self.alone]) + 1
+    def present(self, values: Floats) -> Prediction:
+        probabilities, positions = np.exp(values[:, STANDARD_TOKENS]), self.positions
         sites = []
         for row in np.argsort(positions):
             ranked = np.argsort(-probabilities[row], stable=True)[: self.top_k]
             top = [Candidate(STANDARD_RESIDUES[rank], float(probabilities[row, rank])) for rank in ranked]
-            sites.append(Site(int(positions[row]), top))
+            sites.append(Site(int(positions[row]) + 1, top))
         return Prediction(self.protein.id, self.protein.original_id, self.protein.length, sites, self.notes)

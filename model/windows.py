@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lozenge.model.config import Config
-from lozenge.model.options import LongMethod
 
 Positions = NDArray[np.int64]  # 0-based and ascending
 
@@ -30,10 +29,9 @@ class Window:
 
 
 class Plan:
-    def __init__(self, length: int, config: Config, method: LongMethod = "auto") -> None:
+    def __init__(self, length: int, config: Config) -> None:
         self.length, self.config = length, config
-        limit = config.full_pass_limit if method == "auto" else config.window
-        self.method = "full" if length <= limit else config.long_method if method == "auto" else method
+        self.method = "full" if length <= config.full_pass_limit else config.long_method
         if self.method == "windows":
             overlap = math.ceil(config.window / 4)
             count = math.ceil((length - overlap) / max(config.window - overlap, 1))
@@ -46,8 +44,19 @@ class Plan:
         if self.method == "windows":
             return (f"long protein: read in blended windows of {self.config.window} residues",)
         if self.length > self.config.full_pass_limit:
-            return ("long protein: read in one full pass, beyond the length that the model is sound at",)
+            return ("long protein: read in one full pass, longer than the model was trained on",)
         return ()
+
+    @property
+    def site_tokens(self) -> int:
+        """About how many tokens go through the network for the row of a single position."""
+        reach = {"full": self.length, "band": 2 * self._margin + 1, "windows": 2 * self.config.window}
+        return min(reach[self.method], self.length) + 2
+
+    @property
+    def _margin(self) -> int:
+        # Nothing travels farther than one band a layer, so a cut this far away changes no wanted row.
+        return self.config.layers * self.config.band
 
     def windows(self, positions: Positions) -> Iterator[Window]:
         """The windows that the rows at `positions` need, and no others."""
@@ -56,13 +65,14 @@ class Plan:
         return self._banded(positions) if self.method == "band" else self._blended(positions)
 
     def _banded(self, positions: Positions) -> Iterator[Window]:
-        # Nothing travels farther than one band a layer, so a cut this far away changes no wanted row.
-        margin = self.config.layers * self.config.band
         passes = math.ceil(self.length / BANDED_PASS)
         cuts = np.searchsorted(positions, np.linspace(0, self.length, passes + 1)).tolist()
         for first, last in pairwise(cuts):
             if first < last:
-                start, stop = int(positions[first]) - margin, int(positions[last - 1]) + 1 + margin
+                start, stop = (
+                    int(positions[first]) - self._margin,
+                    int(positions[last - 1]) + 1 + self._margin,
+                )
                 yield Window(max(start, 0), min(stop, self.length), slice(first, last), self.config.band)
 
     def _blended(self, positions: Positions) -> Iterator[Window]:
@@ -71,7 +81,9 @@ class Plan:
             wanted = slice(*np.searchsorted(positions, [start, stop]).tolist())
             if len(inside := positions[wanted]):
                 total = sum(self._trust(other, inside) for other in self._starts_over(inside))
-                yield Window(start, stop, wanted, weights=(self._trust(start, inside) / total).astype(np.float32))
+                yield Window(
+                    start, stop, wanted, weights=(self._trust(start, inside) / total).astype(np.float32)
+                )
 
     def _starts_over(self, positions: Positions) -> list[int]:
         first = bisect_right(self._starts, positions[0] - self.config.window)

@@ -61,7 +61,12 @@ class CpuAttention:
         return qkv_grad
 
     def _launch(
-        self, kernel: Callable[..., None], tensors: list[Tensor], rotate: bool, span: int, scratch: tuple[int, int]
+        self,
+        kernel: Callable[..., None],
+        tensors: list[Tensor],
+        rotate: bool,
+        span: int,
+        scratch: tuple[int, int],
     ) -> None:
         spans = [
             (start, tiled_start, length, query, min(query + span, length))

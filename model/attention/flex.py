@@ -71,7 +71,9 @@ class FlexAttention:
         intervals = padded_intervals(batch, config)
         self.total = intervals.shape[-1]
         self.mask = block_mask(intervals, config.heads, device, backward=torch.is_grad_enabled())
-        angles = torch.from_numpy(batch.positions).to(device)[:, None, None, None] * rotary_frequencies.double()
+        angles = (
+            torch.from_numpy(batch.positions).to(device)[:, None, None, None] * rotary_frequencies.double()
+        )
         self.cos, self.sin = angles.cos().float(), angles.sin().float()
 
     def __call__(self, qkv: Tensor, rotate: bool) -> Tensor:

@@ -120,7 +120,12 @@ def locate(qkv: NDArray[Any], layout: Layout, ticket: int) -> tuple[int, NDArray
 
 @step
 def _work(
-    qkv: NDArray[Any], out: NDArray[Any], softmax: NDArray[Any], layout: Layout, floats: Pointer, operands: Pointer
+    qkv: NDArray[Any],
+    out: NDArray[Any],
+    softmax: NDArray[Any],
+    layout: Layout,
+    floats: Pointer,
+    operands: Pointer,
 ) -> None:
     ticket = take_ticket(address(layout[-1]))
     while ticket < len(layout[0]) * qkv.shape[2]:

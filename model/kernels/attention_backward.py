@@ -12,9 +12,7 @@ from lozenge.model.kernels.simd import (
     Pointer,
     address,
     exp2,
-    keep_between,
     load,
-    packing,
     splat,
     store,
     take_ticket,
@@ -101,7 +99,10 @@ def _differentiate_segment(
             pack_down(square, score_grads, LANES)
             mix(tile, one, keys + area, square, width)
             # Keys move into the lanes. The spare lanes of a last tile are no queries, and add nothing.
-            for target, source, factor in ((key_sums, score_grads, queries_across), (key_sums + area, weights, grads_across)):
+            for target, source, factor in (
+                (key_sums, score_grads, queries_across),
+                (key_sums + area, weights, grads_across),
+            ):
                 read_tile(turned, source, LANES, LANES, LANES)
                 clear_tile(turned + rows * LANES, LANES - rows)
                 pack_down(square, turned, LANES)
@@ -155,5 +156,8 @@ def attend_backward(
 ) -> None:
     """Fill `qkv_grad`. The other arguments are those of `attend`, with one span for each segment."""
     for thread in prange(len(floats)):
-        tensors, layout = (qkv, out, softmax, out_grad, qkv_grad), (spans, intervals, angles, pairs, scale, tickets)
+        tensors, layout = (
+            (qkv, out, softmax, out_grad, qkv_grad),
+            (spans, intervals, angles, pairs, scale, tickets),
+        )
         _work(tensors, layout, address(floats[thread]), address(operands[thread]))

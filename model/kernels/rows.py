@@ -13,7 +13,11 @@ kernel = njit(parallel=True, nogil=True, cache=True, error_model="numpy")
 
 @kernel
 def normalise(
-    x: NDArray[np.float32], weight: NDArray[np.float32], bias: NDArray[np.float32], epsilon: float, out: NDArray[Any]
+    x: NDArray[np.float32],
+    weight: NDArray[np.float32],
+    bias: NDArray[np.float32],
+    epsilon: float,
+    out: NDArray[Any],
 ) -> None:
     rows, width = x.shape
     for row in prange(rows):
@@ -39,7 +43,13 @@ def accumulate(residual: NDArray[np.float32], update: NDArray[Any]) -> None:
             store(address(residual) + at, load(address(residual) + at) + load(address(update) + at))
 
 
-@njit(parallel=True, nogil=True, cache=True, error_model="numpy", fastmath={"contract", "nnan", "nsz", "reassoc"})
+@njit(
+    parallel=True,
+    nogil=True,
+    cache=True,
+    error_model="numpy",
+    fastmath={"contract", "nnan", "nsz", "reassoc"},
+)
 def quantise(x: NDArray[np.float32], out: NDArray[np.int8], scales: NDArray[np.float32]) -> None:
     """Each token has its own scale, or its values would depend on its batch mates."""
     for row in prange(len(x)):

@@ -82,7 +82,9 @@ class _Emitter:
         return self.gep(pointer, [self.mul(index, index.type(stride))])
 
     def read(self, pointer: Any, count: int = LANES) -> Any:
-        return self.load(self.bitcast(pointer, ir.VectorType(pointer.type.pointee, count).as_pointer()), align=2)
+        return self.load(
+            self.bitcast(pointer, ir.VectorType(pointer.type.pointee, count).as_pointer()), align=2
+        )
 
     def write(self, pointer: Any, value: Any) -> None:
         self.store(value, self.bitcast(pointer, value.type.as_pointer()), align=2)
@@ -172,7 +174,10 @@ def store_two(emit: _Emitter, pointer: Pointer, first: Vector, second: Vector) -
         emit.write(pointer, first)
         emit.write(emit.at(pointer, LANES), second)
     else:
-        low, high = emit.lshr(emit.rounded(first), _WORDS(16)), emit.and_(emit.rounded(second), _WORDS(-65536))
+        low, high = (
+            emit.lshr(emit.rounded(first), _WORDS(16)),
+            emit.and_(emit.rounded(second), _WORDS(-65536)),
+        )
         emit.write(pointer, emit.or_(low, high))
 
 
@@ -189,10 +194,15 @@ def add_lanes(emit: _Emitter, value: Vector) -> Any:
 
 
 @_operation(_vector)
-def keep_between(emit: _Emitter, value: Vector, index: Any, start: Pointer, stop: Pointer, fill: Vector) -> Vector:
+def keep_between(
+    emit: _Emitter, value: Vector, index: Any, start: Pointer, stop: Pointer, fill: Vector
+) -> Vector:
     """`value` in the lanes where start <= index < stop, and `fill` in the others."""
     indices = emit.broadcast(emit.trunc(index, _WORD))
-    after, before = emit.icmp_signed(">=", indices, emit.read(start)), emit.icmp_signed("<", indices, emit.read(stop))
+    after, before = (
+        emit.icmp_signed(">=", indices, emit.read(start)),
+        emit.icmp_signed("<", indices, emit.read(stop)),
+    )
     return emit.select(emit.and_(after, before), value, fill)
 
 
@@ -203,7 +213,9 @@ def exp2(emit: _Emitter, x: Vector, destination: Pointer) -> Vector:
     Results below 2 ** -60 are exactly zero: masked keys then add nothing, and no slow denormal arises.
     """
     degree = 5 if destination.type.pointee == _FLOAT else 3
-    fit = np.polynomial.Chebyshev.interpolate(np.exp2, degree, [-0.5, 0.5]).convert(kind=np.polynomial.Polynomial)
+    fit = np.polynomial.Chebyshev.interpolate(np.exp2, degree, [-0.5, 0.5]).convert(
+        kind=np.polynomial.Polynomial
+    )
     x = emit.select(emit.fcmp_ordered("<", x, _FLOATS(-60.0)), _FLOATS(-127.0), x)
     # Adding this rounds x to an integer and leaves it, biased as an exponent, in the low bits.
     rounder = _FLOATS(1.5 * 2**23 + 127)
@@ -264,7 +276,14 @@ def _multiply_add(emit: _Emitter, total: Any, a: Any, b: Any) -> Any:
 
 @_operation(types.void)
 def multiply_rows(
-    emit: _Emitter, out: Pointer, carry: Vector, a: Pointer, row_step: Any, term_step: Any, b: Pointer, terms: Any
+    emit: _Emitter,
+    out: Pointer,
+    carry: Vector,
+    a: Pointer,
+    row_step: Any,
+    term_step: Any,
+    b: Pointer,
+    terms: Any,
 ) -> None:
     """For ROWS vectors: out[r] = carry * out[r] + sum over t of a[r * row_step + t * term_step] * b[t].
 
@@ -273,7 +292,9 @@ def multiply_rows(
     fresh = emit.types[1] == types.none
     targets = [emit.at(out, row, LANES) for row in range(ROWS)]
     totals = [
-        cgutils.alloca_once_value(emit.builder, _FLOATS(0.0) if fresh else emit.fmul(emit.read(target), carry))
+        cgutils.alloca_once_value(
+            emit.builder, _FLOATS(0.0) if fresh else emit.fmul(emit.read(target), carry)
+        )
         for target in targets
     ]
     with cgutils.for_range(emit.builder, terms) as loop:

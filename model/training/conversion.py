@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from lozenge.model.attention import Attend, backend_for
-from lozenge.model.checkpoint import Checkpoint, Storage, write_checkpoint
+from lozenge.model.checkpoint import Checkpoint, write_checkpoint
 from lozenge.model.config import Config
 from lozenge.model.devices import choose_precision, tune_block
 from lozenge.model.errors import InputError
 from lozenge.model.network import Block, Projection
+from lozenge.model.options import Storage
 from lozenge.model.packing import PackedBatch
 from lozenge.model.training.data import BatchStream, Corpus
 from lozenge.model.training.regression import Regression
@@ -116,7 +117,9 @@ class _Refit:
         student = self._tuned(block)
         fit = Regression(self.whole.attention_size, self.whole.hidden_size, self.device)
         for batch, theirs, ours in self._streams():
-            theirs += teacher.attention_out(teacher.attended(theirs, self._attention(batch, self.teacher.config)))
+            theirs += teacher.attention_out(
+                teacher.attended(theirs, self._attention(batch, self.teacher.config))
+            )
             fit.observe(student.attended(ours, self._attention(batch, self.whole)), theirs - ours)
         columns = torch.arange(self.whole.attention_size).view(self.whole.heads, -1)
         kept = _prune(fit, columns, self.student.heads)
@@ -143,7 +146,9 @@ def _assign(projection: Projection, weight: Tensor, bias: Tensor) -> None:
 
 def _choose_heads(block: Block, heads: Tensor) -> None:
     """Make the block's heads copies of `heads`. Its output projection is then still to be fitted."""
-    weight, bias = (each.unflatten(0, (3, block.heads, -1))[:, heads].flatten(0, 2) for each in block.qkv.parameters())
+    weight, bias = (
+        each.unflatten(0, (3, block.heads, -1))[:, heads].flatten(0, 2) for each in block.qkv.parameters()
+    )
     _assign(block.qkv, weight, bias)
     block.heads = len(heads)
 

@@ -45,13 +45,17 @@ class MaskedBatch:
     def banded(self, band: int, share: float, random: np.random.Generator) -> PackedBatch:
         """The inputs, with a share of the segments that a band would affect put under one."""
         segments = self.inputs.segments
-        return PackedBatch([Segment(each.tokens, band if random.random() < share else None) for each in segments])
+        return PackedBatch(
+            [Segment(each.tokens, band if random.random() < share else None) for each in segments]
+        )
 
 
 class BatchStream:
     """Endless batches of a fixed number of tokens. `cursor` is its whole state, so a run resumes exactly."""
 
-    def __init__(self, corpus: Corpus, tokens: int, crop: int, seed: int, unmasked_share: float = 0.0) -> None:
+    def __init__(
+        self, corpus: Corpus, tokens: int, crop: int, seed: int, unmasked_share: float = 0.0
+    ) -> None:
         self.corpus, self.tokens, self.crop, self.seed = corpus, tokens, crop, seed
         self.unmasked_share = unmasked_share
         self.cursor = 0
@@ -82,7 +86,10 @@ class BatchStream:
     def _next_protein(self) -> Tokens:
         epoch, index = divmod(self.cursor, len(self.corpus))
         if epoch != self._epoch:
-            self._epoch, self._order = epoch, np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.corpus))
+            self._epoch, self._order = (
+                epoch,
+                np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.corpus)),
+            )
         self.cursor += 1
         return self.corpus[self._order[index]]
 

@@ -18,7 +18,8 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
-from lozenge.model.checkpoint import config_from, open_checkpoint, write_checkpoint
+from lozenge.model.checkpoint import open_checkpoint, write_checkpoint
+from lozenge.model.config import Config
 from lozenge.model.devices import choose_device, has_fast_bf16
 from lozenge.model.engine import load
 from lozenge.model.errors import CheckpointError, InputError, NonFiniteError
@@ -63,9 +64,13 @@ class _Run:
     def __init__(self, recipe: Recipe, corpus: Corpus, folder: Path, device: torch.device) -> None:
         self.recipe, self.corpus, self.folder, self.device = recipe, corpus, folder, device
         self.several = distributed.is_initialized()
-        self.rank, self.world = (distributed.get_rank(), distributed.get_world_size()) if self.several else (0, 1)
+        self.rank, self.world = (
+            (distributed.get_rank(), distributed.get_world_size()) if self.several else (0, 1)
+        )
         if recipe.batches_per_step % self.world:
-            raise InputError(f"batches_per_step is {recipe.batches_per_step}; make it a multiple of {self.world} devices")
+            raise InputError(
+                f"batches_per_step is {recipe.batches_per_step}; make it a multiple of {self.world} devices"
+            )
         self.bf16 = has_fast_bf16(device) if recipe.precision == "auto" else recipe.precision == "bf16"
         state = self._saved_state()
         self.network = (self._resumed_network(state) if state else self._first_network()).to(device)
@@ -85,7 +90,9 @@ class _Run:
             self.objective = DistributedDataParallel(self.objective, broadcast_buffers=False)
 
     def _identity(self) -> dict[str, Any]:
-        settings = {key: value for key, value in dataclasses.asdict(self.recipe).items() if key not in _ADJUSTABLE}
+        settings = {
+            key: value for key, value in dataclasses.asdict(self.recipe).items() if key not in _ADJUSTABLE
+        }
         return settings | {"the training sequences": self.corpus.digest}
 
     def _saved_state(self) -> dict[str, Any] | None:
@@ -95,14 +102,18 @@ class _Run:
             return None
         state: dict[str, Any] = read_torch_file(self.folder / STATE_FILE)
         if state["version"] != STATE_VERSION:
-            raise CheckpointError(f"the run in {self.folder} was saved by a newer Lozenge; upgrade to resume it")
+            raise CheckpointError(
+                f"the run in {self.folder} was saved by a newer Lozenge; upgrade to resume it"
+            )
         if changed := [key for key, value in self._identity().items() if state["identity"].get(key) != value]:
-            raise InputError(f"the run in {self.folder} differs in {', '.join(changed)}; restore that, or choose another folder")
+            raise InputError(
+                f"the run in {self.folder} differs in {', '.join(changed)}; restore that, or choose another folder"
+            )
         return state
 
     @staticmethod
     def _resumed_network(state: dict[str, Any]) -> Network:
-        network = Network(config_from(state["config"]))
+        network = Network(Config.from_dict(state["config"]))
         network.load_state_dict(state["network"])
         return network
 
@@ -112,7 +123,9 @@ class _Run:
             return open_checkpoint(recipe.start).network()
         if recipe.network:
             try:
-                config = config_from({"full_pass_limit": recipe.network.get("window", 1022), **recipe.network})
+                config = Config.from_dict(
+                    {"full_pass_limit": recipe.network.get("window", 1022), **recipe.network}
+                )
             except TypeError as error:
                 raise InputError(f"the recipe's network is wrong: {str(error).partition(' ')[2]}") from None
             return random_network(config, recipe.seed)
@@ -120,7 +133,14 @@ class _Run:
         if self.rank == 0 and not converted.exists():
             with published(converted) as draft:
                 teacher = open_checkpoint(recipe.teacher)
-                convert(teacher, self.corpus, draft, tokens=recipe.conversion_tokens, device=self.device, seed=recipe.seed)
+                convert(
+                    teacher,
+                    self.corpus,
+                    draft,
+                    tokens=recipe.conversion_tokens,
+                    device=self.device,
+                    seed=recipe.seed,
+                )
         if self.several:
             distributed.barrier()
         return open_checkpoint(converted).network()
@@ -141,7 +161,10 @@ class _Run:
                 log.flush()
                 bar.set_postfix(loss=f"{figures['loss']:.3f}", refresh=False)
                 bar.update()
-                if self.step == self.recipe.steps or time.monotonic() - saved_at >= self.recipe.save_every_seconds:
+                if (
+                    self.step == self.recipe.steps
+                    or time.monotonic() - saved_at >= self.recipe.save_every_seconds
+                ):
                     self._save_state()
                     saved_at = time.monotonic()
         self._save_model()
@@ -161,13 +184,17 @@ class _Run:
                 with torch.autocast(self.device.type, torch.bfloat16, self.bf16):
                     loss, figures = self.objective(batches[index], inputs)
                 (loss / len(own)).backward()
-            totals.update({name: value.detach() / len(batches) for name, value in {"loss": loss, **figures}.items()})
+            totals.update(
+                {name: value.detach() / len(batches) for name, value in {"loss": loss, **figures}.items()}
+            )
         means = torch.stack(list(totals.values()))  # type: ignore[arg-type]
         if self.several:
             distributed.all_reduce(means)
         norm = self.optimiser.step(self.step)
         if not math.isfinite(norm):
-            raise NonFiniteError(f"the gradient is not finite at step {self.step + 1}; lower muon_rate and adamw_rate")
+            raise NonFiniteError(
+                f"the gradient is not finite at step {self.step + 1}; lower muon_rate and adamw_rate"
+            )
         tokens = sum(len(batch.inputs) for batch in batches)
         self.step, self.tokens = self.step + 1, self.tokens + tokens
         return {
@@ -193,11 +220,15 @@ class _Run:
 
     def _save_model(self) -> None:
         settings = dataclasses.asdict(self.recipe)
-        settings |= {key: Path(settings[key]).name for key in ("start", "teacher") if Path(settings[key]).exists()}
+        settings |= {
+            key: Path(settings[key]).name for key in ("start", "teacher") if Path(settings[key]).exists()
+        }
         origin = {"recipe": settings, "tokens": self.tokens, "corpus_sha256": self.corpus.digest}
         draft = self.folder / ".model.partial"
         remove(draft)
-        write_checkpoint(draft, self.network.config, self.network.state_dict().items(), self.recipe.storage, origin)
+        write_checkpoint(
+            draft, self.network.config, self.network.state_dict().items(), self.recipe.storage, origin
+        )
         # The config goes first and comes last, so that no mixture of old and new weights ever loads.
         for old in (self.folder / "config.json", *weight_files(self.folder)):
             remove(old)

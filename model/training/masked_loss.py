@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lozenge.model.alphabet import MASK_TEXT, encode
+from lozenge.model.config import Config
 from lozenge.model.engine import Engine
-from lozenge.model.errors import InputError
 from lozenge.model.options import LongMethod
-from lozenge.model.proteins import Protein
-from lozenge.model.tasks import Floats, MaskedTask, log_softmax
+from lozenge.model.proteins import Protein, UnfitProtein
+from lozenge.model.results import Floats
+from lozenge.model.tasks import NO_POSITIONS, ResidueTask
 from lozenge.model.training.data import MASK_RATE
-from lozenge.model.windows import Plan
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,10 @@ class MaskedScore:
     correct: int
 
 
-class _ScoreTask(MaskedTask[MaskedScore]):
-    def __init__(self, protein: Protein, plan: Plan) -> None:
+class _LossTask(ResidueTask[MaskedScore]):
+    def __init__(self, protein: Protein, config: Config) -> None:
         if MASK_TEXT in protein.sequence:
-            raise InputError(f"record {protein.id!r} has a {MASK_TEXT}, whose true residue is unknown")
+            raise UnfitProtein(protein, f"has a {MASK_TEXT}, whose true residue is unknown")
         # Seeded by the sequence, so that every model and every subset sees the same masks.
         random = np.random.default_rng(zlib.crc32(protein.sequence.encode()))
         count = max(round(MASK_RATE * protein.length), 1)
@@ -36,17 +36,21 @@ class _ScoreTask(MaskedTask[MaskedScore]):
         for position in positions:
             letters[position] = MASK_TEXT
         self.truth = encode(protein.sequence)[positions]
-        super().__init__(replace(protein, sequence="".join(letters)), plan, positions, positions[:0])
+        super().__init__(replace(protein, sequence="".join(letters)), config, positions, NO_POSITIONS)
 
-    def _finish(self, rows: Floats) -> MaskedScore:
-        loss = -log_softmax(rows)[np.arange(len(rows)), self.truth].sum()
-        return MaskedScore(self.protein.length, len(rows), float(loss), int((rows.argmax(1) == self.truth).sum()))
+    def present(self, values: Floats) -> MaskedScore:
+        loss = -values[np.arange(len(values)), self.truth].sum()
+        return MaskedScore(
+            self.protein.length, len(values), float(loss), int((values.argmax(1) == self.truth).sum())
+        )
 
 
-def masked_scores(engine: Engine, proteins: Iterable[Protein], method: LongMethod | None = None) -> Iterator[MaskedScore]:
+def masked_scores(
+    engine: Engine, proteins: Iterable[Protein], method: LongMethod = "auto"
+) -> Iterator[MaskedScore]:
     """Replace 15% of each protein's residues with <mask>, all at once, and score the model on them."""
-    method = method or engine.long_method
-    return engine.run(_ScoreTask(each, Plan(each.length, engine.config, method)) for each in proteins)
+    config = engine.config.with_long_method(method)
+    return engine.run(_LossTask(each, config) for each in proteins)
 
 
 def summarise(scores: Iterable[MaskedScore]) -> dict[str, float]:

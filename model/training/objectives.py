@@ -34,7 +34,9 @@ class MaskedModelling(nn.Module):
 
     def forward(self, batch: MaskedBatch, inputs: PackedBatch) -> tuple[Tensor, Figures]:
         states = self.network(inputs)
-        figures = _masked_figures(self.network.head(states[torch.from_numpy(batch.scored).to(states.device)]), batch)
+        figures = _masked_figures(
+            self.network.head(states[torch.from_numpy(batch.scored).to(states.device)]), batch
+        )
         return figures["masked_loss"], figures
 
 
@@ -67,7 +69,9 @@ class Distillation(nn.Module):
             logits = self.network.head(last)
             scored = torch.from_numpy(batch.scored).to(device)
             weights = torch.where(scored, self.recipe.masked_weight, 1.0)
-            divergence = functional.kl_div(logits.log_softmax(1), target, reduction="none", log_target=True).sum(1)
+            divergence = functional.kl_div(
+                logits.log_softmax(1), target, reduction="none", log_target=True
+            ).sum(1)
             figures = _masked_figures(logits[scored], batch)
             figures["masked_divergence"] = divergence[scored].sum() / scored.sum().clamp(min=1)
             loss = (divergence * weights).sum() / weights.sum()
@@ -75,7 +79,9 @@ class Distillation(nn.Module):
                 figures["last_state_error"] = _relative_error(last, their_last)
                 loss = loss + self.recipe.last_state_weight * figures["last_state_error"]
             if inner:
-                figures["inner_state_error"] = torch.stack(list(map(_relative_error, inner, their_inner))).mean()
+                figures["inner_state_error"] = torch.stack(
+                    list(map(_relative_error, inner, their_inner))
+                ).mean()
                 loss = loss + self.recipe.inner_state_weight * figures["inner_state_error"]
         return loss, figures
 

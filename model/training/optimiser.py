@@ -22,7 +22,9 @@ def random_network(config: Config, seed: int) -> Network:
         elif isinstance(module, Projection):
             # What writes to the residual stream starts smaller, so that depth does not swamp the embeddings.
             depth = 2 * config.layers if name.endswith("_out") else 1
-            nn.init.normal_(module.weight, std=(3 * depth * module.weight.shape[1]) ** -0.5, generator=generator)
+            nn.init.normal_(
+                module.weight, std=(3 * depth * module.weight.shape[1]) ** -0.5, generator=generator
+            )
         if isinstance(module, Norm | Projection):
             nn.init.zeros_(module.bias)
     for table in network.embedder.parameters():
@@ -32,7 +34,9 @@ def random_network(config: Config, seed: int) -> Network:
 
 def drop_positions(network: Network) -> None:
     """DroPE: the network goes on without rotary positions."""
-    network.config = dataclasses.replace(network.config, positions="none", rotary_width=None, rotary_layers=None)
+    network.config = dataclasses.replace(
+        network.config, positions="none", rotary_width=None, rotary_layers=None
+    )
     network.rotary_frequencies = network.rotary_frequencies[:0]
     for block in network.blocks:
         block.rotates = False  # type: ignore[assignment]
@@ -51,7 +55,10 @@ class Optimiser:
                 others.append(parameter)
         self.parameters = matrices + others
         self.muon = torch.optim.Muon(
-            matrices, weight_decay=recipe.weight_decay, momentum=recipe.momentum, adjust_lr_fn="match_rms_adamw"
+            matrices,
+            weight_decay=recipe.weight_decay,
+            momentum=recipe.momentum,
+            adjust_lr_fn="match_rms_adamw",
         )
         self.adamw = torch.optim.AdamW(others, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
 

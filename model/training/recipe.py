@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, get_origin
 
 from lozenge.model.errors import InputError
-from lozenge.model.options import check_choice
+from lozenge.model.options import Storage, check_choice
 
 RECIPES = Path(__file__).parent / "recipes"
 
@@ -41,7 +41,7 @@ class Recipe:
     last_state_weight: float = 1.0
     inner_state_weight: float = 1.0
 
-    storage: Literal["fp32", "fp16", "int8"] = "fp32"
+    storage: Storage = "fp32"
     save_every_seconds: float = 300.0
 
     def __post_init__(self) -> None:
@@ -59,7 +59,9 @@ class Recipe:
             if getattr(self, name) > 1:
                 raise InputError(f"{name} must lie between 0 and 1")
         if bool(self.start) == bool(self.network) and (self.start or not self.teacher):
-            raise InputError("a recipe needs either a model to `start` from, a `network` to build, or a `teacher` to convert")
+            raise InputError(
+                "a recipe needs either a model to `start` from, a `network` to build, or a `teacher` to convert"
+            )
 
     def rate_factor(self, step: int) -> float:
         """Rises, holds, then falls in a line. Until it falls, a run can be given more steps."""

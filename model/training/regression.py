@@ -32,7 +32,9 @@ class Regression:
         gram.diagonal().add_(penalty)
         return gram, cross, penalty
 
-    def solve(self, columns: Tensor | None = None, toward: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+    def solve(
+        self, columns: Tensor | None = None, toward: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The weight over `columns` (all by default) and the bias, shrunk `toward` old ones or to zero."""
         gram, cross, penalty = self._system(torch.arange(len(self._sums) - 1) if columns is None else columns)
         if toward is not None:
