@@ -31,7 +31,9 @@ class PackedProjection(nn.Module):
         super().__init__()
         self.packed = torch.ops.mkldnn._reorder_linear_weight(projection.weight.detach().to(dtype), None)
         self.bias = projection.bias.detach().to(dtype)
-        self.activation = ("gelu", [], "none") if projection.gelu else ("none", [], "")
+        self.activation: tuple[str, list[float], str] = (
+            ("gelu", [], "none") if projection.gelu else ("none", [], "")
+        )
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         x = x.to(self.bias.dtype)

@@ -200,8 +200,9 @@ class Engine:
     def warm_up(self) -> None:
         """Compile and allocate now, on the calling thread, what requests would otherwise wait for."""
         peptide = STANDARD_RESIDUES * 5
-        self.embed([peptide] * max(self.max_batch_tokens // (len(peptide) + 2), 1), "mean")
+        # Small first: a full batch has 128 blocks, which the compiler would tie to the block size.
         self.predict(peptide, [1])
+        self.embed([peptide] * max(self.max_batch_tokens // (len(peptide) + 2), 1), "mean")
 
 
 def load(

@@ -35,7 +35,7 @@ def parse_mutant(mutant: str, sequence: str, offset: int = 1) -> list[Substituti
                 f"the mutant {shown} is not a substitution like A24G or A1P:D2N; leave out stop codons, and "
                 "score insertions and deletions as whole sequences with the pll method"
             )
-        original, replacement = (_ONE_LETTER.get(letters, letters) for letters in (match[1], match[3]))
+        original, replacement = (str(_ONE_LETTER.get(letters, letters)) for letters in (match[1], match[3]))
         number, index = int(match[2]), int(match[2]) - offset
         if not 0 <= index < len(sequence):
             raise InputError(

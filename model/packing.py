@@ -36,7 +36,7 @@ class PackedBatch:
         return len(self.tokens)
 
     def for_each_token(self, per_segment: NDArray[np.generic]) -> NDArray[np.int64]:
-        return np.repeat(per_segment, self.lengths)  # type: ignore[return-value]
+        return np.repeat(per_segment, self.lengths)
 
     def key_intervals(self, attention: AttentionKind) -> NDArray[np.int32]:
         """The keys that each query sees, as [direction, (start, stop), token], counted within its segment.

@@ -36,17 +36,23 @@ def block_mask(intervals: NDArray[np.int32], heads: int, device: torch.device, b
     visited = (edges + BLOCK > starts.min(-1)[..., None]) & (edges < stops.max(-1)[..., None])
     full = (edges >= starts.max(-1)[..., None]) & (edges + BLOCK <= stops.min(-1)[..., None])
 
-    def for_each_head(table: NDArray[np.integer]) -> Tensor:
+    def for_each_head(table: NDArray[np.integer], axis: int) -> Tensor:
         tensor = torch.from_numpy(table.astype(np.int32)).to(device)
-        return tensor.repeat_interleave(heads // directions, 0)
+        tensor = tensor.repeat_interleave(heads // directions, axis).clone()
+        # Sizes that are equal when the kernel is compiled must stay equal, or it is compiled again. So only
+        # the counts of tokens and of blocks are left free, and the clone hides the sizes of a view's base.
+        torch._dynamo.mark_static(tensor, [0, 1])
+        return tensor
 
     def counts_and_indices(chosen: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
-        return for_each_head(chosen.sum(-1))[None], for_each_head(np.argsort(~chosen, stable=True))[None]
+        return for_each_head(chosen.sum(-1)[None], 1), for_each_head(
+            np.argsort(~chosen, stable=True)[None], 1
+        )
 
-    start, stop = for_each_head(intervals[:, 0]), for_each_head(intervals[:, 1])  # [heads, tokens]
+    ends = for_each_head(intervals, 0)  # [heads, (start, stop), tokens]
 
     def sees(_: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key >= start[head, query]) & (key < stop[head, query])
+        return (key >= ends[head, 0, query]) & (key < ends[head, 1, query])
 
     return BlockMask.from_kv_blocks(
         *counts_and_indices(visited & ~full),
@@ -81,7 +87,10 @@ class FlexAttention:
         if rotate:
             qkv = torch.cat([self._rotated(qkv[:, :2]), qkv[:, 2:]], 1)
         padded = functional.pad(qkv, (0, max(MIN_HEAD_WIDTH - width, 0), 0, 0, 0, 0, 0, self.total - tokens))
-        query, key, value = (part.transpose(0, 1)[None].contiguous() for part in padded.unbind(1))
+        query, key, value = (
+            part.transpose(0, 1)[None].clone(memory_format=torch.contiguous_format)
+            for part in padded.unbind(1)
+        )
         attended = _compiled_flex()(query, key, value, block_mask=self.mask, scale=width**-0.5)
         return attended[0, :, :tokens, :width].transpose(0, 1)
 

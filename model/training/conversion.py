@@ -41,10 +41,12 @@ def convert(
     heads: int | None = None,
     storage: Storage = "fp16",
     seed: int = 0,
+    attention_from: Checkpoint | None = None,
 ) -> None:
     """Write a dual-triangle model to `folder`, pruned to `heads` sub-heads if that is given.
 
-    A teacher that is dual-triangle already is only pruned and refitted.
+    A teacher that is dual-triangle already is only pruned and refitted. `attention_from` is an earlier
+    conversion whose trained queries, keys and values take the place of the twins.
     """
     if teacher.config.attention == "causal":
         raise InputError(f"{teacher.name} is causal, so its heads have no up half; give an ESM-2 model")
@@ -68,7 +70,7 @@ def convert(
     # Beside the output: the system's temporary folder is often in memory.
     with TemporaryDirectory(dir=folder) as scratch, torch.no_grad():
         refit = _Refit(teacher, whole, student, batches, Path(scratch), device)
-        write_checkpoint(folder, student, refit.weights(), storage, origin)
+        write_checkpoint(folder, student, refit.weights(attention_from), storage, origin)
 
 
 class _Refit:
@@ -86,12 +88,12 @@ class _Refit:
         self.shared = teacher.network_without_blocks()
         self.shared.blocks = nn.ModuleList()
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
+    def weights(self, attention_from: Checkpoint | None) -> Iterator[tuple[str, Tensor]]:
         yield from self.shared.state_dict().items()
         for index, batch in enumerate(self.batches):
             torch.save(self.shared.embedder(batch).repeat(2, 1, 1), self.scratch / str(index))
         for index in tqdm(range(self.student.layers), "refitting", unit="layer", disable=None):
-            yield from self._refit_block(index).state_dict(prefix=f"blocks.{index}.").items()
+            yield from self._refit_block(index, attention_from).state_dict(prefix=f"blocks.{index}.").items()
 
     def _streams(self) -> Iterator[tuple[PackedBatch, Tensor, Tensor]]:
         """Each batch with the teacher's and the student's residual streams. Changes to those are kept."""
@@ -108,11 +110,13 @@ class _Refit:
         tune_block(tuned, self.device, choose_precision("auto", self.device))
         return tuned
 
-    def _refit_block(self, index: int) -> Block:
+    def _refit_block(self, index: int, attention_from: Checkpoint | None) -> Block:
         block = Block(self.teacher.config, index + 1)
         self.teacher.fill(block, f"blocks.{index}.")
         teacher = self._tuned(block)
         _choose_heads(block, torch.arange(self.whole.heads) % block.heads)
+        if attention_from:
+            attention_from.fill(block.qkv, f"blocks.{index}.qkv.")
 
         student = self._tuned(block)
         fit = Regression(self.whole.attention_size, self.whole.hidden_size, self.device)

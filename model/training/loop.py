@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import os
 import time
 from collections import Counter
@@ -22,12 +21,12 @@ from lozenge.model.checkpoint import open_checkpoint, write_checkpoint
 from lozenge.model.config import Config
 from lozenge.model.devices import choose_device, has_fast_bf16
 from lozenge.model.engine import load
-from lozenge.model.errors import CheckpointError, InputError, NonFiniteError
+from lozenge.model.errors import CheckpointError, InputError
 from lozenge.model.files import published, remove, replace_durably
 from lozenge.model.network import Network
 from lozenge.model.training.conversion import convert
 from lozenge.model.training.data import BatchStream, Corpus
-from lozenge.model.training.objectives import Distillation, MaskedModelling
+from lozenge.model.training.objectives import AttentionMatching, Distillation, MaskedModelling
 from lozenge.model.training.optimiser import Optimiser, drop_positions, random_network
 from lozenge.model.training.recipe import Recipe
 from lozenge.model.weight_files import read_torch_file, weight_files
@@ -85,7 +84,11 @@ class _Run:
         self.objective: nn.Module = MaskedModelling(self.network)
         if recipe.teacher:
             teacher = load(recipe.teacher, device=str(device), precision="auto" if self.bf16 else "fp32")
-            self.objective = Distillation(self.network, teacher, recipe)
+            self.objective = (
+                AttentionMatching(self.network, teacher)
+                if recipe.match_attention
+                else Distillation(self.network, teacher, recipe)
+            )
         if self.several:
             self.objective = DistributedDataParallel(self.objective, broadcast_buffers=False)
 
@@ -129,10 +132,22 @@ class _Run:
             except TypeError as error:
                 raise InputError(f"the recipe's network is wrong: {str(error).partition(' ')[2]}") from None
             return random_network(config, recipe.seed)
-        converted = self.folder / "converted"
-        if self.rank == 0 and not converted.exists():
-            with published(converted) as draft:
-                teacher = open_checkpoint(recipe.teacher)
+        model = self._converted("converted")
+        if recipe.matching:
+            _Run(
+                recipe.matching_stage(str(model)), self.corpus, self.folder / "matched", self.device
+            ).finish()
+            model = self._converted("refitted", attention_from=self.folder / "matched")
+        return open_checkpoint(model).network()
+
+    def _converted(self, name: str, attention_from: Path | None = None) -> Path:
+        recipe, folder = self.recipe, self.folder / name
+        if self.rank == 0 and not folder.exists():
+            teacher, start = (
+                open_checkpoint(recipe.teacher),
+                attention_from and open_checkpoint(attention_from),
+            )
+            with published(folder) as draft:
                 convert(
                     teacher,
                     self.corpus,
@@ -140,10 +155,11 @@ class _Run:
                     tokens=recipe.conversion_tokens,
                     device=self.device,
                     seed=recipe.seed,
+                    attention_from=start,
                 )
         if self.several:
             distributed.barrier()
-        return open_checkpoint(converted).network()
+        return folder
 
     def finish(self) -> None:
         if self.rank:
@@ -191,10 +207,6 @@ class _Run:
         if self.several:
             distributed.all_reduce(means)
         norm = self.optimiser.step(self.step)
-        if not math.isfinite(norm):
-            raise NonFiniteError(
-                f"the gradient is not finite at step {self.step + 1}; lower muon_rate and adamw_rate"
-            )
         tokens = sum(len(batch.inputs) for batch in batches)
         self.step, self.tokens = self.step + 1, self.tokens + tokens
         return {

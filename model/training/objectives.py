@@ -1,13 +1,17 @@
 """What training minimises. Each objective returns its loss, and figures for the log."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lozenge.model.config import Config
 from lozenge.model.engine import Engine
-from lozenge.model.network import Network
+from lozenge.model.errors import InputError
+from lozenge.model.network import Block, Network
 from lozenge.model.packing import PackedBatch
 from lozenge.model.training.data import MaskedBatch
 from lozenge.model.training.recipe import Recipe
@@ -47,7 +51,7 @@ class Distillation(nn.Module):
         super().__init__()
         self.network, self.teacher, self.recipe = network, teacher, recipe
         last = network.config.layers
-        alike = (last, network.config.hidden_size) == (teacher.config.layers, teacher.config.hidden_size)
+        alike = _shape(network.config) == _shape(teacher.config)
         self.inner_layers = range(COMPARED_LAYER_STEP, last, COMPARED_LAYER_STEP) if alike else range(0)
         self.same_width = network.config.hidden_size == teacher.config.hidden_size
 
@@ -61,7 +65,7 @@ class Distillation(nn.Module):
     def forward(self, batch: MaskedBatch, inputs: PackedBatch) -> tuple[Tensor, Figures]:
         device = self.teacher.device
         # The teacher reads with no band: a banded student learns what the whole example implies.
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with _as_teacher(device):
             their_inner, their_last = self._states(self.teacher.network, batch.inputs)
             target = self.teacher.network.head(their_last).log_softmax(1)
         inner, last = self._states(self.network, inputs)
@@ -84,6 +88,44 @@ class Distillation(nn.Module):
                 ).mean()
                 loss = loss + self.recipe.inner_state_weight * figures["inner_state_error"]
         return loss, figures
+
+
+class AttentionMatching(nn.Module):
+    """Each attention layer learns the teacher's output from the teacher's input.
+
+    No gradient crosses a layer, so a step costs half of distillation's and can be ten times as large.
+    """
+
+    def __init__(self, network: Network, teacher: Engine) -> None:
+        super().__init__()
+        if _shape(network.config) != _shape(teacher.config):
+            raise InputError("matching attention needs a teacher with the network's layers and hidden_size")
+        self.network, self.teacher = network, teacher
+
+    def forward(self, batch: MaskedBatch, inputs: PackedBatch) -> tuple[Tensor, Figures]:
+        teacher, errors = self.teacher.network, []
+        with _as_teacher(self.teacher.device):
+            x, their_attention = teacher.embedder(batch.inputs), teacher.attention_for(batch.inputs)
+        attention = self.network.attention_for(inputs)
+        for ours, theirs in zip(self.network.blocks, teacher.blocks, strict=True):
+            assert isinstance(ours, Block) and isinstance(theirs, Block)
+            output = ours.attention_out(ours.attended(x, attention))
+            with _as_teacher(self.teacher.device):
+                target = theirs.attention_out(theirs.attended(x, their_attention)).float()
+                x = x + target
+                x = theirs.ffn_out(theirs.expanded(x), residual=x)
+            errors.append(_relative_error(output.float(), target))
+        return torch.stack(errors).mean(), {}
+
+
+@contextmanager
+def _as_teacher(device: torch.device) -> Iterator[None]:
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+def _shape(config: Config) -> tuple[int, int]:
+    return config.layers, config.hidden_size
 
 
 def _relative_error(ours: Tensor, theirs: Tensor) -> Tensor:

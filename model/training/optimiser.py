@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from lozenge.model.config import Config
+from lozenge.model.errors import NonFiniteError
 from lozenge.model.network import Network, Norm, Projection
 from lozenge.model.training.recipe import Recipe
 
@@ -47,7 +48,7 @@ class Optimiser:
         self.recipe = recipe
         matrices, others = [], []
         for name, parameter in network.named_parameters():
-            if recipe.trained == "attention" and ".qkv." not in name and ".attention_" not in name:
+            if recipe.match_attention and ".qkv." not in name and ".attention_out." not in name:
                 parameter.requires_grad_(False)
             elif name.startswith("blocks.") and parameter.ndim == 2:
                 matrices.append(parameter)
@@ -63,12 +64,15 @@ class Optimiser:
         self.adamw = torch.optim.AdamW(others, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
 
     def step(self, step: int) -> float:
-        """Apply and clear the gradients, and return their norm. Non-finite ones are not applied."""
+        """Apply and clear the gradients, and return their norm."""
         norm = nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM)
+        if not norm.isfinite():
+            raise NonFiniteError(
+                f"the gradient is not finite at step {step + 1}; lower muon_rate and adamw_rate"
+            )
         for optimiser, rate in ((self.muon, self.recipe.muon_rate), (self.adamw, self.recipe.adamw_rate)):
             optimiser.param_groups[0]["lr"] = rate * self.recipe.rate_factor(step)
-            if norm.isfinite():
-                optimiser.step()
+            optimiser.step()
             optimiser.zero_grad()
         return norm.item()
 

@@ -20,6 +20,8 @@ class Recipe:
     network: dict[str, Any] = field(default_factory=dict)
     teacher: str = ""  # distil from this model; without one, train on the masked residues themselves
     conversion_tokens: int = 400_000
+    # Changes to these settings for a first stage, with `match_attention`, between conversion and a second refit.
+    matching: dict[str, Any] = field(default_factory=dict)
 
     steps: int = 1000
     batch_tokens: int = 4096  # in one pass on one device
@@ -27,7 +29,8 @@ class Recipe:
     seed: int = 0
     precision: Literal["auto", "fp32", "bf16"] = "auto"
 
-    trained: Literal["all", "attention"] = "all"
+    # With `match_attention`, only the attention layers are trained, each on the teacher's input and output.
+    match_attention: bool = False
     muon_rate: float = 1e-3  # for the blocks' matrices, with updates scaled to the size of AdamW's
     adamw_rate: float = 1e-3  # for all else
     momentum: float = 0.95
@@ -58,10 +61,18 @@ class Recipe:
         for name in ("decay_share", "drop_positions_at", "banded_share", "momentum"):
             if getattr(self, name) > 1:
                 raise InputError(f"{name} must lie between 0 and 1")
+        if self.match_attention and not self.teacher:
+            raise InputError("match_attention needs a teacher")
+        if self.matching:
+            self.matching_stage("converted")  # so that a mistake in it is found at once
         if bool(self.start) == bool(self.network) and (self.start or not self.teacher):
             raise InputError(
                 "a recipe needs either a model to `start` from, a `network` to build, or a `teacher` to convert"
             )
+
+    def matching_stage(self, start: str) -> "Recipe":
+        stage = {"start": start, "matching": {}, "match_attention": True, "storage": "fp32"}
+        return _recipe(dataclasses.asdict(self) | self.matching | stage)
 
     def rate_factor(self, step: int) -> float:
         """Rises, holds, then falls in a line. Until it falls, a run can be given more steps."""
@@ -83,11 +94,18 @@ def read_recipe(name: str, changes: Iterable[str] = ()) -> Recipe:
         key, equals, text = change.partition("=")
         if not equals:
             raise InputError(f"{change!r} sets nothing; write it as name=value")
-        table = settings.setdefault("network", {}) if key.startswith("network.") else settings
+        owner, _, key = key.rpartition(".")
+        table = settings.setdefault(owner, {}) if owner else settings
+        if not isinstance(table, dict):
+            raise InputError(f"{owner} is not a table, so {change!r} sets nothing")
         try:
-            table[key.removeprefix("network.")] = tomllib.loads(f"value = {text}")["value"]
+            table[key] = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:
-            table[key.removeprefix("network.")] = text
+            table[key] = text
+    return _recipe(settings)
+
+
+def _recipe(settings: dict[str, Any]) -> Recipe:
     known = [setting.name for setting in dataclasses.fields(Recipe)]
     if unknown := sorted(settings.keys() - known):
         raise InputError(f"a recipe has no setting {unknown[0]!r}; the settings are {', '.join(known)}")
