@@ -1,18 +1,16 @@
 """The one FASTA reader, for files as people really have them."""
 
-import io
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import IO
 
 from Bio.SeqIO.FastaIO import SimpleFastaParser
-from xopen import xopen
 
-from lozenge.model.errors import InputError
+from lozenge.model.errors import InputError, TooLargeError
 from lozenge.model.options import MAX_RESIDUES
-from lozenge.model.proteins import Intake, InvalidRecord, Protein, looks_like_nucleotides
+from lozenge.model.proteins import Intake, Protein, Record, looks_like_nucleotides
+from lozenge.server.formats.text import TextInput
 
 _COMMENT_MARKS = "#;!"
 _SEQUENCE_LIKE = re.compile(r"[ACDEFGHIKLMNPQRSTVWY]{12}|[A-Za-z]{25}|([a-z]{10} ){2}")
@@ -25,66 +23,16 @@ _MAX_RECORD_CHARACTERS = 8 * MAX_RESIDUES
 _NUCLEOTIDE_SAMPLE = 10_000
 
 
-def read_fasta(
-    source: str | Path | IO[bytes],
-    on_invalid: Callable[[InvalidRecord], None] | None = None,
-    intake: Intake | None = None,
-) -> Iterator[Protein]:
-    """Yield the proteins of a FASTA file, compressed or not.
-
-    An invalid record raises, unless `on_invalid` is given: it is then handed over and skipped.
-    """
-    if isinstance(source, str | Path):
-        with Path(source).open("rb") as file:
-            yield from read_fasta(file, on_invalid, intake)
-        return
-    intake = intake or Intake()
-    for header, text in _unless_nucleotides(SimpleFastaParser(_tidied(_lines(source)))):
-        try:
-            yield intake.admit(text, *header.split(maxsplit=1))
-        except InvalidRecord as error:
-            if on_invalid is None:
-                raise
-            on_invalid(error)
+def read_fasta(path: str | Path) -> Iterator[Protein]:
+    """Yield the proteins of a FASTA file, compressed or not."""
+    with Path(path).open("rb") as file:
+        yield from Intake().proteins(fasta_records(TextInput(file)))
 
 
-class _Nameless(io.RawIOBase):
-    """Hides a file's name, so that its content decides the compression: browsers unpack files still named .gz."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        data = self._file.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-
-def decompressed(source: IO[bytes]) -> IO[bytes]:
-    return xopen(io.BufferedReader(_Nameless(source)), "rb", threads=0)
-
-
-def _lines(source: IO[bytes]) -> Iterator[str]:
-    try:
-        with io.TextIOWrapper(decompressed(source), encoding="utf-8") as text:
-            while line := text.readline(_MAX_RECORD_CHARACTERS + 1):
-                if "\0" in line:
-                    raise UnicodeError
-                yield line
-    except UnicodeError:
-        raise InputError(
-            "the input is not UTF-8 text (is it UTF-16, Latin-1, a Word file, or a zip or tar archive?); "
-            "save it as plain FASTA in UTF-8"
-        ) from None
-    except InputError:
-        raise
-    except Exception as error:  # each decompressor has errors of its own
-        if isinstance(error, OSError) and error.errno:
-            raise
-        raise InputError(f"the compressed input is truncated or damaged ({error}); download or copy it again") from None
+def fasta_records(text: TextInput) -> Iterator[Record]:
+    lines = iter(lambda: text.readline(_MAX_RECORD_CHARACTERS + 1), "")
+    for header, sequence in _unless_nucleotides(SimpleFastaParser(_tidied(lines))):
+        yield Record(sequence, *header.split(maxsplit=1))
 
 
 def _tidied(lines: Iterable[str]) -> Iterator[str]:
@@ -96,7 +44,7 @@ def _tidied(lines: Iterable[str]) -> Iterator[str]:
         line = raw.lstrip("\ufeff").strip()
         size = len(raw) + (0 if line.startswith(">") else size)
         if size > _MAX_RECORD_CHARACTERS:
-            raise InputError(
+            raise TooLargeError(
                 f"the record at line {number} is far over the limit of {MAX_RESIDUES:,} residues; "
                 "is this a genome, and not proteins?"
             )
@@ -112,7 +60,9 @@ def _tidied(lines: Iterable[str]) -> Iterator[str]:
         else:
             preamble.append((number, line))
             if len(preamble) == 3 and preamble[0][1][0] == "@" and line[0] == "+":
-                raise InputError("the input is FASTQ, which holds sequencing reads; give protein sequences as FASTA")
+                raise InputError(
+                    "the input is FASTQ, which holds sequencing reads; give protein sequences as FASTA"
+                )
     if preamble is not None:
         _check_bare_sequence(preamble)
         yield ">"
