@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit, prange
+from numba import prange
 from numpy.typing import NDArray
 
+from lozenge.model.kernels.compiling import kernel, step
 from lozenge.model.kernels.simd import (
     LANES,
     Pointer,
@@ -32,7 +33,6 @@ from lozenge.model.kernels.tiles import (
     read_tile,
     rotate_tile,
     scale_tile,
-    step,
     write_tile,
 )
 
@@ -142,7 +142,7 @@ def _work(
         ticket = take_ticket(address(layout[-1]))
 
 
-@njit(parallel=True, nogil=True, cache=True)
+@kernel
 def attend(
     qkv: NDArray[Any],  # [tokens, 3, heads, width]
     out: NDArray[Any],  # [tokens, heads, width]

@@ -3,10 +3,11 @@
 from typing import Any
 
 import numpy as np
-from numba import njit, prange
+from numba import prange
 from numpy.typing import NDArray
 
 from lozenge.model.kernels.attention import LOG2_E, Layout, Place, locate
+from lozenge.model.kernels.compiling import kernel, step
 from lozenge.model.kernels.simd import (
     LANES,
     Pointer,
@@ -27,7 +28,6 @@ from lozenge.model.kernels.tiles import (
     read_tile,
     rotate_tile,
     scale_tile,
-    step,
     write_tile,
 )
 
@@ -138,7 +138,7 @@ def _work(tensors: tuple[NDArray[Any], ...], layout: Layout, floats: Pointer, op
         ticket = take_ticket(address(layout[-1]))
 
 
-@njit(parallel=True, nogil=True, cache=True)
+@kernel
 def attend_backward(
     qkv: NDArray[Any],
     out: NDArray[Any],

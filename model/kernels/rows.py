@@ -1,14 +1,14 @@
 """Passes over whole rows, fused so that the fp32 residual stream is read once. Widths are multiples of LANES."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numba import njit, prange
+from numba import prange
 from numpy.typing import NDArray
 
+from lozenge.model.kernels.compiling import kernel
 from lozenge.model.kernels.simd import LANES, add_lanes, address, load, splat, store
-
-kernel = njit(parallel=True, nogil=True, cache=True, error_model="numpy")
 
 
 @kernel
@@ -43,13 +43,7 @@ def accumulate(residual: NDArray[np.float32], update: NDArray[Any]) -> None:
             store(address(residual) + at, load(address(residual) + at) + load(address(update) + at))
 
 
-@njit(
-    parallel=True,
-    nogil=True,
-    cache=True,
-    error_model="numpy",
-    fastmath={"contract", "nnan", "nsz", "reassoc"},
-)
+@partial(kernel, fastmath={"contract", "nnan", "nsz", "reassoc"})
 def quantise(x: NDArray[np.float32], out: NDArray[np.int8], scales: NDArray[np.float32]) -> None:
     """Each token has its own scale, or its values would depend on its batch mates."""
     for row in prange(len(x)):

@@ -20,11 +20,11 @@ from numba.extending import intrinsic, models, overload, register_model
 Pointer = Any
 Vector = Any
 
-# numba keys its disk cache by these same features, so a cached kernel always matches the constants.
-_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
-HAS_BF16_DOT = "+avx512bf16" in _FEATURES
+# Of the processor that numba compiles for.
+FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+HAS_BF16_DOT = "+avx512bf16" in FEATURES
 # ROWS vectors of running sums fill half the register file.
-LANES, ROWS = (32, 8) if "+avx512f" in _FEATURES else (16, 4)
+LANES, ROWS = (32, 8) if "+avx512f" in FEATURES else (16, 4)
 # How many features `transpose_in` and `transpose_out` move at a time.
 STRIP = 8
 

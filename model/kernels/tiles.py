@@ -3,8 +3,7 @@
 With tokens in the lanes, a softmax needs no sum across lanes, and any head width fills the registers.
 """
 
-from numba import njit
-
+from lozenge.model.kernels.compiling import inlined_step, step
 from lozenge.model.kernels.simd import (
     LANES,
     ROWS,
@@ -26,9 +25,6 @@ HIDDEN_SCORE = -1e30
 
 # The cosine and sine tables, each [pair, position]; the length of their rows; and how many pairs rotate.
 Rotary = tuple[Pointer, Pointer, int, int]
-
-step = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-inlined_step = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 
 
 @step

@@ -108,7 +108,8 @@ class AttentionMatching(nn.Module):
             x, their_attention = teacher.embedder(batch.inputs), teacher.attention_for(batch.inputs)
         attention = self.network.attention_for(inputs)
         for ours, theirs in zip(self.network.blocks, teacher.blocks, strict=True):
-            assert isinstance(ours, Block) and isinstance(theirs, Block)
+            assert isinstance(ours, Block)
+            assert isinstance(theirs, Block)
             output = ours.attention_out(ours.attended(x, attention))
             with _as_teacher(self.teacher.device):
                 target = theirs.attention_out(theirs.attended(x, their_attention)).float()

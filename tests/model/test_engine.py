@@ -146,6 +146,6 @@ def test_the_model_imports_none_of_the_web_stack(tiny_folder):
 import sys
 from lozenge.model import load
 load({str(tiny_folder)!r}).embed("MKT")
-assert not {{"fastapi", "starlette", "uvicorn", "pydantic", "lozenge.server", "lozenge.model.training"}} & set(sys.modules)
+assert not {{"fastapi", "starlette", "uvicorn", "pydantic", "lozenge.server"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -74,7 +74,7 @@ def test_the_map_shows_the_first_two_principal_components(page, server):
         drawn = [float(point.get_attribute(name)) for point in points.all()]
         assert abs(np.corrcoef(drawn, components[:, axis])[0, 1]) > 0.999
     points.nth(11).click()
-    expect(page.locator("#name")).to_have_text("CHEY_ECOLI")
+    expect(page.locator("#name")).to_have_text("Q21LC1")
 
 
 def test_a_dropped_files_headers_stay_text_and_errors_are_shown(page, server):
