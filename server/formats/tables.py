@@ -71,11 +71,8 @@ def _table(path: Path, lines: list[str], skipped: int, delimiter: str) -> Table:
                 f"line {skipped + reader.line_num} of {path} has more cells than the header; "
                 f"put quotes around cells that hold {delimiter!r}"
             )
-        if (
-            any(cell.strip() for cell in row)
-            and not row[0].startswith("#")
-            and row[: len(columns)] != columns
-        ):
+        comment = bool(row) and row[0].startswith("#") and not any(cell.strip() for cell in row[1:])
+        if any(cell.strip() for cell in row) and not comment and row[: len(columns)] != columns:
             rows.append((row + [""] * len(columns))[: len(columns)])
     if not rows:
         raise InputError(f"{path} has a header and no rows")

@@ -7,7 +7,7 @@ from matplotlib.image import imread
 
 from support import UBIQUITIN, fasta
 
-CLEAN = "name,mutant,DMS_score\nfirst,I44A,-1.5\nsecond,K6R:K48R,0.25\n"
+CLEAN = "name,mutant,DMS_score\n#1,I44A,-1.5\nsecond,K6R:K48R,0.25\n"
 
 
 @pytest.fixture
