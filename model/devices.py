@@ -64,9 +64,3 @@ def tune_block(block: Block, device: torch.device, precision: Precision) -> None
             setattr(block, name, faster)
         elif isinstance(module, Projection):
             module.to(dtype)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # The CPU allocator and oneDNN raise plain RuntimeErrors.
-    on_cpu = any(words in str(error) for words in ("can't allocate memory", "not enough memory", "bad_alloc"))
-    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -17,10 +17,9 @@ from lozenge.model.devices import (
     batch_tokens_for,
     choose_device,
     choose_precision,
-    is_out_of_memory,
     tune_block,
 )
-from lozenge.model.errors import CheckpointError, InputError, OutOfMemoryError
+from lozenge.model.errors import CheckpointError, InputError, OutOfMemoryError, is_out_of_memory
 from lozenge.model.network import Block
 from lozenge.model.operations import Embed, ModelIdentity, Operation, Predict, Score, joined_scores
 from lozenge.model.options import DEFAULT_MODEL, DEFAULT_TOP_K, LongMethod, Pooling, Precision, ScoreMethod
@@ -150,6 +149,8 @@ class Engine:
             by_layer[each.task.layer].append(each)
         with self._lock, torch.inference_mode():
             done = [pair for group in by_layer.values() for pair in self._run_or_split(group, between_layers)]
+        for each, rows in done:
+            each.task.make_room(rows.shape[1])
         for each, rows in done:
             each.task.receive(each, rows)
 

@@ -23,3 +23,9 @@ class NonFiniteError(LozengeError):
 
 class OutOfMemoryError(LozengeError):
     """Even a batch of one does not fit on the device."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch's allocators, CUDA, cuBLAS and oneDNN all raise RuntimeErrors, each in words of its own.
+    phrases = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "ALLOC_FAILED")
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)

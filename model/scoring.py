@@ -21,6 +21,8 @@ from lozenge.model.proteins import Protein, UnfitProtein
 from lozenge.model.results import Floats, Scores
 from lozenge.model.tasks import NO_POSITIONS, Pass, ResidueTask
 
+_MUTANT_BYTES = 200  # of Python objects, for a mutant and for each of its substitutions
+
 
 class ScoreTask(ResidueTask[Scores]):
     """Scores of `mutants`, or without them of all 20 residues at every position, or the sequence's own.
@@ -52,6 +54,10 @@ class ScoreTask(ResidueTask[Scores]):
         super().__init__(
             protein, config, *((sites, NO_POSITIONS) if method == "wildtype" else (NO_POSITIONS, sites))
         )
+
+    @property
+    def result_bytes(self) -> int:
+        return super().result_bytes + _MUTANT_BYTES * sum(1 + len(mutant) for mutant in self._substitutions)
 
     @property
     def notes(self) -> tuple[str, ...]:

@@ -73,6 +73,11 @@ class Task(ABC, Generic[Result]):
         )
 
     @property
+    def working_bytes(self) -> int:
+        """What it holds beyond that while it runs: the rows that are still to be pooled."""
+        return 4 * (self._row_count * self.shape[-1] - math.prod(self.shape))
+
+    @property
     def notes(self) -> tuple[str, ...]:
         return self.protein.notes + self.plan.notes
 
@@ -94,9 +99,13 @@ class Task(ABC, Generic[Result]):
         held.last = True
         yield held
 
-    def receive(self, done: Pass, rows: Floats) -> None:
+    def make_room(self, width: int) -> None:
+        """Apart from `receive`, so that running out of memory leaves no batch half received."""
         if self._gathered is None:
-            self._gathered = np.zeros((self._row_count, rows.shape[1]), np.float32)
+            self._gathered = np.zeros((self._row_count, width), np.float32)
+
+    def receive(self, done: Pass, rows: Floats) -> None:
+        assert self._gathered is not None
         self._gathered[done.target] += rows if done.weights is None else rows * done.weights[:, None]
 
     def take_values(self) -> Floats:

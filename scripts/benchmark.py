@@ -117,7 +117,8 @@ def compare_scan(arguments: argparse.Namespace, device: torch.device) -> None:
     ours, found = timed(engine.score, sequence)
     print(
         f"a scan of {len(sequence)} residues with {arguments.model}: transformers {theirs:.1f} s, "
-        f"Lozenge {ours:.1f} s, ratio {theirs / ours:.2f}, largest difference {np.abs(found.scores - expected).max():.3f}"
+        f"Lozenge {ours:.1f} s, ratio {theirs / ours:.2f}, "
+        f"largest difference {np.abs(found.scores - expected).max():.3f}"
     )
 
 

@@ -68,7 +68,7 @@ class Batcher:
         self.on_batch: Callable[[list[Pass], float], None] = lambda passes, seconds: None
         self._requests: deque[Work] = deque()
         self._background: deque[Work] = deque()
-        self._unfinished: set[Work] = set()
+        self._unfinished: set[Future[list[Floats]]] = set()
         self._changed = threading.Condition()
         self._refusal: str | None = None
         ready: Future[None] = Future()
@@ -86,9 +86,9 @@ class Batcher:
         with self._changed:
             self.check()
             (self._background if work.batch_tokens else self._requests).append(work)
-            self._unfinished.add(work)
+            self._unfinished.add(work.future)
             self._changed.notify()
-        work.future.add_done_callback(lambda _: self._unfinished.discard(work))
+        work.future.add_done_callback(self._unfinished.discard)
         return work.future
 
     def stop(self) -> None:
@@ -100,8 +100,9 @@ class Batcher:
             self._refusal = self._refusal or reason
             self._changed.notify()
             unfinished = self._unfinished.copy()
-        for work in unfinished:
-            work.fail(Unavailable(self._refusal))
+        for future in unfinished:
+            with suppress(InvalidStateError):
+                future.set_exception(Unavailable(self._refusal))
 
     def _own_device(self, load: Callable[[], "Engine"], ready: Future[None]) -> None:
         try:
@@ -113,7 +114,10 @@ class Batcher:
         ready.set_result(None)
         try:
             while self._wait_for_work():
-                self._run_from(self._requests or self._background)
+                # Both get a turn, so that steady requests slow a job and never stop it.
+                for queue in (self._requests, self._background):
+                    if queue:
+                        self._run_from(queue)
         except BaseException:
             if not self._refusal:
                 log.exception("the model has stopped working")

@@ -14,6 +14,7 @@ from lozenge.model.config import Config
 from lozenge.model.packing import PackedBatch
 
 BLOCK = 128
+MAX_KERNELS = 64
 MIN_HEAD_WIDTH = 16  # the least that Triton's matrix product takes
 
 
@@ -38,11 +39,7 @@ def block_mask(intervals: NDArray[np.int32], heads: int, device: torch.device, b
 
     def for_each_head(table: NDArray[np.integer], axis: int) -> Tensor:
         tensor = torch.from_numpy(table.astype(np.int32)).to(device)
-        tensor = tensor.repeat_interleave(heads // directions, axis).clone()
-        # Sizes that are equal when the kernel is compiled must stay equal, or it is compiled again. So only
-        # the counts of tokens and of blocks are left free, and the clone hides the sizes of a view's base.
-        torch._dynamo.mark_static(tensor, [0, 1])
-        return tensor
+        return _with_fixed_heads(tensor.repeat_interleave(heads // directions, axis))
 
     def counts_and_indices(chosen: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
         return for_each_head(chosen.sum(-1)[None], 1), for_each_head(
@@ -54,19 +51,33 @@ def block_mask(intervals: NDArray[np.int32], heads: int, device: torch.device, b
     def sees(_: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key >= ends[head, 0, query]) & (key < ends[head, 1, query])
 
-    return BlockMask.from_kv_blocks(
+    mask = BlockMask.from_kv_blocks(
         *counts_and_indices(visited & ~full),
         *counts_and_indices(full),
         BLOCK_SIZE=BLOCK,
         mask_mod=sees,
         compute_q_blocks=backward,
     )
+    if backward:
+        for name in ("q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices"):
+            setattr(mask, name, _with_fixed_heads(getattr(mask, name)))
+    return mask
+
+
+def _with_fixed_heads(table: Tensor) -> Tensor:
+    # Sizes that are equal when the kernel is compiled must stay equal, or it is compiled again. So only
+    # the counts of tokens and of blocks are left free, and the clone hides the sizes of a view's base.
+    table = table.clone()
+    torch._dynamo.mark_static(table, [0, 1])
+    return table
 
 
 @cache
 def _compiled_flex() -> Callable[..., Tensor]:
     # Without fullgraph, too many recompiles fall back silently to a kernel that stores every score.
-    return torch.compile(flex_attention, fullgraph=True, dynamic=True)
+    compiled = torch.compile(flex_attention, fullgraph=True, dynamic=True)
+    # Each shape of head, in each precision, is a kernel of its own, and a process may load many models.
+    return torch._dynamo.config.patch(recompile_limit=MAX_KERNELS)(compiled)
 
 
 class FlexAttention:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from lozenge.model.errors import LozengeError
+from lozenge.model.errors import LozengeError, is_out_of_memory
 from lozenge.server.cli.arguments import parse_arguments
 
 
@@ -29,8 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(
             f"{f'{error.filename}: ' if error.filename else ''}{error.strerror or error}; {remedy}", error
         )
-    except MemoryError as error:
-        return _fail("out of memory; use a smaller model, or pool the embeddings", error)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return _fail("out of memory; free some, or use a smaller model or smaller batches", error)
     except KeyboardInterrupt as error:
         return _fail("interrupted", error, 128 + signal.SIGINT)
     return 0

@@ -32,7 +32,7 @@ from lozenge.server.cli.streams import (
 )
 from lozenge.server.formats import json_lines
 from lozenge.server.formats.outputs import FORMATS, embedding_format
-from lozenge.server.jobs.runner import INDEX_FILE, Job, skipped_list
+from lozenge.server.jobs.runner import Job, skipped_list
 from lozenge.server.jobs.spec import JobSpec
 from lozenge.server.jobs.workers import ServerWorker, Workers, local_workers
 from lozenge.server.settings import ModelSettings
@@ -40,6 +40,7 @@ from lozenge.server.sizes import size_text
 
 _PROBLEMS_SHOWN = 20
 _TIMED_UNITS = 8
+_LAST_USED = "last-used"
 
 
 def embed(arguments: Namespace) -> None:
@@ -127,9 +128,9 @@ def _owning(output: Path, part: tuple[int, int] | None = None) -> Iterator[Path]
 
 def run_job(arguments: Namespace, operation: Operation, format_name: str, **storage: Any) -> None:
     output, part = arguments.output, arguments.shard
-    checks = {"folder_of": FORMATS[format_name].folder_of}
+    is_own = FORMATS[format_name].is_own_member
     if not arguments.dry_run:
-        check_output(output, arguments.force, arguments.input, **checks)
+        check_output(output, arguments.force, arguments.input, is_own=is_own)
     with ExitStack() as stack:
         scratch = output.parent if output else None
         file = stack.enter_context(rereadable(arguments.input, scratch))
@@ -150,13 +151,14 @@ def run_job(arguments: Namespace, operation: Operation, format_name: str, **stor
             return
         if not part:
             job.discard_drafts()
+        (job.folder / _LAST_USED).touch()
         job.check_room()
         _compute(job, workers, part or (0, 1))
         if part:
             note(f"this part is done; when all {part[1]} are, run `lozenge merge {output}`")
         else:
             # A run that ended meanwhile may have written it.
-            check_output(output, arguments.force, **checks)
+            check_output(output, arguments.force, is_own=is_own)
             _assemble(job, output)
 
 
@@ -225,15 +227,15 @@ def _report(job: Job, workers: Workers) -> None:
 
 def merge(arguments: Namespace) -> None:
     output = arguments.output
-    if not any(_work_folder(output).glob(f"*/{INDEX_FILE}")):
+    if not any(_work_folder(output).glob(f"*/{_LAST_USED}")):
         raise InputError(
             f"no part of {output} has been computed here; give the output that the parts were given"
         )
     with _owning(output) as root, ExitStack() as stack:
-        jobs = [stack.enter_context(closing(Job(index.parent))) for index in root.glob(f"*/{INDEX_FILE}")]
+        jobs = [stack.enter_context(closing(Job(used.parent))) for used in root.glob(f"*/{_LAST_USED}")]
         # Older work is for an input or settings that the user has since changed.
-        job = max(jobs, key=lambda each: each.folder.stat().st_mtime)
-        check_output(output, arguments.force, folder_of=FORMATS[job.spec.format].folder_of)
+        job = max(jobs, key=lambda each: (each.folder / _LAST_USED).stat().st_mtime_ns)
+        check_output(output, arguments.force, is_own=FORMATS[job.spec.format].is_own_member)
         if job.missing():
             counts = {int(lock.stem.rpartition("-")[2]) for lock in root.glob("part-*.lock")}
             parts = [

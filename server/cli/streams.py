@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -71,9 +71,9 @@ def proteins_in(name: str) -> Iterator[Protein]:
 
 
 def check_output(
-    output: Path, force: bool, *inputs: str | Path | None, folder_of: tuple[str, ...] = ()
+    output: Path, force: bool, *inputs: str | Path | None, is_own: Callable[[Path], bool] | None = None
 ) -> None:
-    """Refuse now what could not be written later. `folder_of` has the patterns of a folder output's files."""
+    """Refuse now what could not be written later. For a folder, `is_own` knows the files that it may hold."""
     if not output.name or not output.parent.is_dir():
         raise InputError(f"the folder of {output} does not exist; create it, or give another output")
     if not output.exists():
@@ -82,7 +82,7 @@ def check_output(
         raise InputError(f"{output} is also an input; give another output")
     if output.is_dir():
         # Replacing a folder deletes it, which --force must never do to a folder of other things.
-        if not folder_of or not all(any(map(entry.match, folder_of)) for entry in output.iterdir()):
+        if not is_own or not all(map(is_own, output.iterdir())):
             raise InputError(f"{output} is a folder that this command did not write; give a new name")
         if not any(output.iterdir()):
             return

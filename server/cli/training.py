@@ -1,6 +1,7 @@
 """`convert` and `train`."""
 
 from argparse import Namespace
+from pathlib import Path
 
 from lozenge.model.checkpoint import open_checkpoint
 from lozenge.model.devices import choose_device
@@ -9,12 +10,19 @@ from lozenge.model.files import published
 from lozenge.model.training import conversion, loop
 from lozenge.model.training.data import Corpus
 from lozenge.model.training.recipe import read_recipe
+from lozenge.model.weight_files import read_json
 from lozenge.server.cli.streams import check_output, note, proteins_in
+
+
+def _is_checkpoint_file(path: Path) -> bool:
+    if path.name == "config.json":
+        return read_json(path).get("model_type") == "lozenge"
+    return path.match("model*.safetensors") and path.with_name("config.json").exists()
 
 
 def convert(arguments: Namespace) -> None:
     output = arguments.output
-    check_output(output, arguments.force, arguments.source, folder_of=("config.json", "model*.safetensors"))
+    check_output(output, arguments.force, arguments.source, is_own=_is_checkpoint_file)
     if arguments.seed < 0:
         raise InputError("the seed cannot be negative")
     corpus, teacher = Corpus(proteins_in(arguments.input)), open_checkpoint(arguments.source)

@@ -1,6 +1,6 @@
 """The output formats. Each is a module with `write` and `count`, imported only when it is used."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -23,7 +23,9 @@ class Format:
     media_type: str = "application/octet-stream"
     key: KeyKind = "id"
     writer: str = "write"
-    folder_of: tuple[str, ...] = ()  # for an output that is a folder: the patterns of its files
+    is_own_member: Callable[[Path], bool] | None = (
+        None  # for a folder: whether a file in it is of this format
+    )
 
     def write(self, target: Target, results: Iterable[tuple[str, Any]], attributes: Attributes) -> None:
         """Write (key, result) pairs as they arrive."""
@@ -34,12 +36,25 @@ class Format:
         return import_module(f"{__package__}.{self.module}").count(path)
 
 
+def _is_parquet_part(path: Path) -> bool:
+    return path.match(f"part-{'[0-9]' * 6}.parquet")
+
+
+def _is_pt_record(path: Path) -> bool:
+    """Model checkpoints end in .pt too. A record's field names are in the pickle at its start."""
+    if path.suffix != ".pt" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(2**17)
+    return b"label" in start[:512] and b"representations" in start
+
+
 FORMATS = {
     "h5": Format("hdf5", (".h5", ".hdf5", ".hdf"), 600, media_type="application/x-hdf5"),
     "npz": Format("npz", (".npz",), 400),
     "parquet": Format("parquet", (".parquet", ".pq"), 50, media_type="application/vnd.apache.parquet"),
-    "parquet-dataset": Format("parquet", (), 50, writer="write_dataset", folder_of=("part-*.parquet",)),
-    "pt": Format("fair_esm", (), 4096, key="header", folder_of=("*.pt",)),
+    "parquet-dataset": Format("parquet", (), 50, writer="write_dataset", is_own_member=_is_parquet_part),
+    "pt": Format("fair_esm", (), 4096, key="header", is_own_member=_is_pt_record),
     "jsonl": Format("json_lines", (".jsonl",), 100, row_bytes=1100, media_type="application/jsonl"),
     "csv": Format("score_table", (".csv",), 50, row_bytes=1000, media_type="text/csv"),
 }

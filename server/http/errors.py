@@ -1,7 +1,9 @@
 """The one table from failures to status codes, and the one shape of an error's body."""
 
+import asyncio
 import errno
 import logging
+import sqlite3
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -73,12 +75,16 @@ def describe_invalid(errors: Sequence[Mapping[str, Any]]) -> str:
     return f"{where}: {error['msg']}"
 
 
-def error_response(error: Exception) -> JSONResponse:
+def error_response(error: BaseException) -> JSONResponse:
     headers: dict[str, str] = {}
     if isinstance(error, RequestValidationError):
         error = InputError(describe_invalid(error.errors()))
     elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         error = QuotaExceeded(f"the server's disk has no room ({error.strerror}); delete finished jobs")
+    elif isinstance(error, sqlite3.OperationalError) and error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+        error = QuotaExceeded("the server's disk has no room; delete finished jobs")
+    elif isinstance(error, asyncio.CancelledError):
+        error = Unavailable("the server shut down before the request was done; try again when it is back")
     message = str(error)
     if isinstance(error, HTTPException):
         status, code, message = (

@@ -62,14 +62,14 @@ class ExchangeMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers, status = Headers(scope=scope), 0
+        headers, status, unsent = Headers(scope=scope), 0, 0
         offered = headers.get("x-request-id", "")
         identifier = offered if _REQUEST_ID.fullmatch(offered) else uuid4().hex
         request_id.set(identifier)
         exchange = scope["lozenge"] = Exchange(self._services, Allowance(self._services.admission))
 
         async def send_labelled(message: Message) -> None:
-            nonlocal status
+            nonlocal status, unsent
             if message["type"] == "http.response.start":
                 status, labels = message["status"], MutableHeaders(scope=message)
                 labels["X-Request-ID"], labels["X-Content-Type-Options"] = identifier, "nosniff"
@@ -78,12 +78,13 @@ class ExchangeMiddleware:
                         f"{name};dur={1000 * seconds:.2f}" for name, seconds in exchange.stages.items()
                     )
                     labels["Server-Timing"] = ", ".join(timings)
-            await self._send_in_time(send, message)
+            await self._send_in_time(send, message, unsent)
+            unsent = len(message.get("body", b""))
 
         try:
             self._access.check(scope["path"], headers)
             await self._app(scope, receive, send_labelled)
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:  # uvicorn cancels what outlasts the drain
             response = error_response(error)
             if isinstance(error, Unauthorized):
                 response.headers["WWW-Authenticate"] = (
@@ -98,11 +99,14 @@ class ExchangeMiddleware:
             self._record(scope, exchange, status)
         return None
 
-    async def _send_in_time(self, send: Send, message: Message) -> None:
-        """A client that stops reading must not keep its reply in memory for good."""
+    async def _send_in_time(self, send: Send, message: Message, unsent: int) -> None:
+        """A client that stops reading must not keep its reply in memory for good.
+
+        What uvicorn waits for here is the `unsent` bytes of the message before.
+        """
         seconds = self._services.limits.transfer_timeout_seconds
         try:
-            async with asyncio.timeout(seconds * (1 + len(message.get("body", b"")) // TRANSFER_STEP_BYTES)):
+            async with asyncio.timeout(seconds * (1 + unsent // TRANSFER_STEP_BYTES)):
                 await send(message)
         except TimeoutError:
             raise ClientDisconnect from None

@@ -178,7 +178,7 @@ async def _answer(request: Request, read_order: Callable[[Body, ModelIdentity], 
     model = batcher.engine.identity
     order = await _parsed(request, lambda body: read_order(body, model))
     size = sum(task.result_bytes for task in order.tasks)
-    exchange.allowance.admit(order.tasks, size)
+    exchange.allowance.admit(order.tasks, size + max(task.working_bytes for task in order.tasks))
     exchange.end_stage("parse")
 
     work = Work(order.tasks)

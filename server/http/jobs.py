@@ -2,11 +2,15 @@
 
 import dataclasses
 import json
+from pathlib import Path
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
 from starlette.responses import FileResponse
+from starlette.types import Message, Receive, Scope, Send
 
 from lozenge.model.errors import InputError
 from lozenge.model.operations import ModelIdentity
@@ -23,6 +27,24 @@ from lozenge.server.jobs.spec import JobSpec
 from lozenge.server.jobs.store import StoredJob
 
 _FILE_OPTIONS = {"format", "key", "dtype"}
+
+
+class _Download(FileResponse):
+    """Starlette answers a bad range, or a file that has gone, in ways of its own."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_unless_error(message: Message) -> None:
+            if message.get("status", 0) >= 400:
+                extent = Headers(raw=message["headers"]).get("content-range")
+                raise HTTPException(message["status"], headers={"Content-Range": extent} if extent else None)
+            await send(message)
+
+        try:
+            await super().__call__(scope, receive, send_unless_error)
+        except (FileNotFoundError, RuntimeError):
+            if Path(self.path).exists():
+                raise
+            raise NotFound("the job's file has been deleted") from None
 
 
 def _service(request: Request) -> JobService:
@@ -117,7 +139,7 @@ def routes() -> APIRouter:
         job = _succeeded(request, job_id)
         format_ = FORMATS[job.format]
         path = _service(request).result_path(job.id)
-        return FileResponse(path, media_type=format_.media_type, filename=job.id + format_.suffixes[0])
+        return _Download(path, media_type=format_.media_type, filename=job.id + format_.suffixes[0])
 
     @router.get("/{job_id}/skipped", response_class=FileResponse)
     def get_skipped(request: Request, job_id: str) -> FileResponse:
@@ -125,7 +147,7 @@ def routes() -> APIRouter:
         job = _succeeded(request, job_id)
         if not job.skipped:
             raise NotFound("the job skipped no records")
-        return FileResponse(
+        return _Download(
             skipped_list(_service(request).result_path(job.id)), media_type="text/tab-separated-values"
         )
 

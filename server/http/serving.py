@@ -15,6 +15,7 @@ from lozenge.model.errors import InputError
 from lozenge.server.batcher import Batcher
 from lozenge.server.http.access import is_loopback
 from lozenge.server.http.app import create_app
+from lozenge.server.http.connections import impatient_protocol
 from lozenge.server.jobs.service import JobService
 from lozenge.server.logs import log_to_stderr
 from lozenge.server.settings import Limits, ModelSettings, ServeSettings
@@ -49,7 +50,10 @@ def serve(model: ModelSettings, settings: ServeSettings, limits: Limits) -> None
             log_config=None,
             access_log=False,
             server_header=False,
+            http=impatient_protocol(limits.transfer_timeout_seconds),
             ws="none",
+            # Longer than clients and proxies keep an idle connection, so that they never reuse one as it closes.
+            timeout_keep_alive=75,
             timeout_graceful_shutdown=math.ceil(settings.drain_seconds),
         )
         listener.listen(config.backlog)

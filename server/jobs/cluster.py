@@ -40,11 +40,13 @@ class RayWorkers:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-        except (ConnectionError, ValueError) as error:
+        except (ConnectionError, RuntimeError, ValueError) as error:
             raise LozengeError(
-                f"cannot reach a Ray cluster at {address} ({error}); start one with `ray start`"
+                f"cannot join a Ray cluster at {address} ({error}); start one with `ray start`, from this environment"
             ) from None
         self._gpus = settings.device != "cpu" and "GPU" in ray.cluster_resources()
+        if settings.device not in ("auto", "all", "cpu") and not (self._gpus and settings.device == "cuda"):
+            raise LozengeError(f"the Ray cluster has no device {settings.device!r}; leave out --device")
         # A worker's working folder is not this one.
         model = str(Path(settings.model).resolve()) if Path(settings.model).exists() else settings.model
         self._settings = replace(settings, model=model, device="cuda" if self._gpus else "cpu")
@@ -130,8 +132,9 @@ class RayWorkers:
                 try:
                     yield pool.get_next_unordered(timeout=_POLL_SECONDS)
                     break
-                except TimeoutError:
-                    continue
+                except TimeoutError as error:
+                    if isinstance(error, RayError):  # a worker's own timeout, and not the poll's
+                        raise
 
 
 def _explained(error: RayError) -> BaseException:

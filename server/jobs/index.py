@@ -48,7 +48,7 @@ class Index:
     def __init__(self, path: Path) -> None:
         # Immutable: no locks, which shared file systems get wrong.
         self._db = sqlite3.connect(
-            f"{path.resolve().as_uri()}?immutable=1", uri=True, check_same_thread=False
+            f"{path.resolve(strict=True).as_uri()}?immutable=1", uri=True, check_same_thread=False
         )
         spec, totals = self._db.execute("SELECT spec, totals FROM job").fetchone()
         self.spec, self.totals = JobSpec.from_json(spec), Totals(**json.loads(totals))

@@ -7,7 +7,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -279,4 +279,6 @@ class JobService:
                     else 0
                 )
                 self.store.finish(progress.job_id, status, time.time(), size, error)
-                remove(folder / "work" if status == "succeeded" else folder)
+                # Failing to tidy must not fail the job. The next start tries again.
+                with suppress(OSError):
+                    remove(folder / "work" if status == "succeeded" else folder)

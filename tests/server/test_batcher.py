@@ -78,6 +78,13 @@ def test_a_request_runs_between_the_layers_of_a_huge_protein_or_a_job(bench, tin
     assert order[0] == 1
 
 
+def test_steady_requests_do_not_stop_a_job(bench):
+    requests, job = bench.hold(*[498] * 50), bench.submit(98, batch_tokens=500)
+    bench.open.set()
+    wait([requests, job])
+    assert bench.batches.index(100) < 5
+
+
 def test_cancelled_work_is_dropped(bench):
     running, waiting = bench.hold(*[498] * 10), bench.submit(98)
     running.cancel()

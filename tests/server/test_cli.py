@@ -149,9 +149,12 @@ def test_only_force_replaces_an_output_and_never_a_folder_of_other_things(embed)
     embed(">b\nMK", "-o", "out.h5", "--force")
     assert list(read_h5("out.h5")) == ["b"]
     Path("thesis").mkdir()
-    Path("thesis/chapter.tex").touch()
+    torch.save({"weights": torch.ones(1)}, "thesis/model.pt")
     assert embed(">b\nMK", "-o", "thesis", "--format", "pt", "--force").status == 1
-    assert Path("thesis/chapter.tex").exists()
+    assert Path("thesis/model.pt").exists()
+    for name in "ab":
+        embed(f">{name}\nMK", "-o", "records", "--format", "pt", "--force")
+    assert [path.name for path in Path("records").iterdir()] == ["b.pt"]
 
 
 @pytest.mark.parametrize(

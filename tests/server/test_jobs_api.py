@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import shutil
 import signal
 import sqlite3
 from contextlib import closing
@@ -56,6 +57,8 @@ def test_an_embedding_job_from_upload_to_deletion(jobs, folder, tiny, body):
         np.testing.assert_allclose(found, expected.embedding, atol=1e-5)
     part = jobs.http.get(f"{path}/result", headers={"Range": "bytes=100-199"})
     assert (part.status_code, part.content) == (206, result.content[100:200])
+    beyond = jobs.http.get(f"{path}/result", headers={"Range": f"bytes={len(result.content)}-"})
+    assert (beyond.status_code, beyond.json().keys()) == (416, {"error"})
     assert jobs.http.get("/v1/jobs").json()["jobs"][-1]["progress"]["fraction"] == 1
     assert len(job["id"]) == 32
     assert jobs.http.delete(path).status_code == 200
@@ -105,7 +108,17 @@ def test_a_running_job_shows_progress_yields_to_requests_and_can_be_cancelled(jo
     assert not (folder / "jobs" / job["id"]).exists()
 
 
-def test_a_second_server_cannot_share_the_folder(jobs, folder, run, tiny_flags):
+def test_files_removed_behind_the_servers_back_block_nothing(jobs, folder):
+    running, lost, last = submit(jobs, **ENDLESS), submit(jobs, content="MK"), submit(jobs, content="MK")
+    shutil.rmtree(folder / "jobs" / lost["id"])
+    jobs.http.delete(f"/v1/jobs/{running['id']}")
+    assert "removed" in jobs.finished(lost)["error"]
+    assert result_of(jobs, last).status_code == 200
+    (folder / "jobs" / last["id"] / "result").unlink()
+    assert result_of(jobs, last).status_code == 404
+
+
+def test_a_second_server_cannot_share_the_folder(jobs, folder, tiny_flags):
     with pytest.raises(AssertionError, match="another server keeps its jobs"):
         serving(folder / "second", *tiny_flags, "--jobs-dir", folder / "jobs").__enter__()
 

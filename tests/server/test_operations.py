@@ -142,6 +142,20 @@ def test_the_log_is_json_and_holds_no_sequence_or_key(keyed):
     assert UBIQUITIN[:10] not in keyed.log
 
 
+def test_headers_that_never_end_are_cut_off(tight):
+    with socket.create_connection(("127.0.0.1", tight.port), timeout=10) as connection:
+        connection.sendall(b"POST /v1/embed HTTP/1.1\r\nHost: loc")
+        assert connection.recv(100) == b""
+
+
+def test_a_request_that_outlasts_the_drain_gets_503(tmp_path):
+    with serving(tmp_path, "--drain-seconds", 1) as server, ThreadPoolExecutor() as pool:
+        reply = pool.submit(server.http.post, "/v1/score", content=protein(1000))
+        wait_until(lambda: server.metric("lozenge_queued_tokens"))
+        server.process.send_signal(signal.SIGTERM)
+        assert reply.result().json()["error"]["code"] == "unavailable"
+
+
 def test_sigterm_drains_requests(tmp_path):
     with serving(tmp_path) as server, ThreadPoolExecutor() as pool:
         reply = pool.submit(server.http.post, "/v1/embed?pooling=mean", content=SLOW)

@@ -130,6 +130,13 @@ def test_a_cut_shard_is_computed_again_and_overlapping_ones_agree(run, command, 
     assert_finished(expected)
 
 
+def test_a_merge_takes_the_work_that_was_asked_for_last(run, command, expected):
+    for layer in (2, 1, 2):
+        run(*command, "out.h5", "--shard", "0/1", "--layer", layer)
+    assert run("merge", "out.h5").status == 0
+    assert_finished(expected)
+
+
 def test_several_devices(command, expected):
     subprocess.run([*LOZENGE, *command, "out.h5", "--device", "cpu,cpu"], check=True)
     assert_finished(expected, 1e-5)
