@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, overload
@@ -24,12 +24,11 @@ from lozenge.model.network import Block
 from lozenge.model.operations import Embed, ModelIdentity, Operation, Predict, Score, joined_scores
 from lozenge.model.options import DEFAULT_MODEL, DEFAULT_TOP_K, LongMethod, Pooling, Precision, ScoreMethod
 from lozenge.model.packing import PackedBatch, fill_batches
-from lozenge.model.proteins import Protein, as_proteins
+from lozenge.model.proteins import Many, Protein, as_proteins
 from lozenge.model.results import Embedding, Floats, Prediction, Scores
 from lozenge.model.tasks import Pass, Result, Task
 
 One = str | Protein
-Many = Iterable[str | tuple[str, str] | Protein] | Mapping[str, str]
 
 
 class Engine:

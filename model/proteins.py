@@ -4,7 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import chain, groupby
+from pathlib import PurePath
+from typing import Any, NamedTuple
 
 from lozenge.model.alphabet import MASK_TEXT
 from lozenge.model.errors import InputError
@@ -22,6 +24,9 @@ _NOT_TEXT = re.compile(r"[\0\ud800-\udfff]")
 _PROTEIN_ONLY = re.compile(r"^M|[EFIJLOPQZ<]")
 # In a file of proteins, a record this long is no peptide that merely happens to spell DNA.
 NUCLEOTIDE_RECORD = 50
+_NUCLEOTIDE_SAMPLE = 10_000
+# Dots are gaps and letters are residues, so a name would otherwise be read as a peptide.
+_FILE_NAME = re.compile(r"\S{1,250}\.(fa|faa|fas|fasta|pep|txt|gz)")
 
 
 class Record(NamedTuple):
@@ -45,6 +50,9 @@ class Protein:
         return count_positions(self.sequence)
 
 
+Many = Iterable[str | tuple[str, str] | Protein] | Mapping[str, str]
+
+
 class InvalidRecord(InputError):
     """One record is wrong; the others of its input may be fine."""
 
@@ -65,7 +73,7 @@ def count_positions(sequence: str) -> int:
     return len(sequence) - (len(MASK_TEXT) - 1) * sequence.count(MASK_TEXT)
 
 
-def looks_like_nucleotides(sequence: str) -> bool:
+def _looks_like_nucleotides(sequence: str) -> bool:
     """All four bases, next to nothing else, and no letter that only proteins use."""
     if len(sequence) < 8 or _PROTEIN_ONLY.search(sequence):
         return False
@@ -79,6 +87,10 @@ def clean(text: str) -> tuple[str, tuple[str, ...]]:
         return text, ()
     notes = []
     text = text.strip()
+    if _FILE_NAME.fullmatch(text):
+        raise InputError(
+            "is a file's name; give its content, with curl's @FILE, read_fasta, or a Path for the client"
+        )
     for pattern, note in _REMOVED:
         text, count = pattern.subn("", text)
         if count:
@@ -142,7 +154,7 @@ class Intake:
         self._count = 0
 
     def proteins(self, records: Iterable[Record]) -> Iterator[Protein]:
-        for text, original_id, description in records:
+        for text, original_id, description in _unless_nucleotides(iter(records)):
             self._count += 1
             try:
                 _check_header(original_id, description)
@@ -173,22 +185,42 @@ def _check_sequence(sequence: str) -> None:
     length = count_positions(sequence)
     if length > MAX_RESIDUES:
         raise InputError(f"has {length:,} residues, over the limit of {MAX_RESIDUES:,}; is it one protein?")
-    if length >= NUCLEOTIDE_RECORD and looks_like_nucleotides(sequence):
+    if length >= NUCLEOTIDE_RECORD and _looks_like_nucleotides(sequence):
         raise InputError("looks like nucleotides (DNA or RNA); translate it to protein first")
 
 
-def as_proteins(inputs: Iterable[str | tuple[str, str] | Protein] | Mapping[str, str]) -> Iterator[Protein]:
-    """Clean bare sequences, (id, sequence) pairs or a mapping of those. Proteins are clean already."""
+def _unless_nucleotides(records: Iterator[Record]) -> Iterator[Record]:
+    """Judge an input by its start. Short records say little alone, and much together."""
+    head, sample = [], ""
+    for record in records:
+        head.append(record)
+        sample += re.sub("[^A-Za-z]", "", record.text[:_NUCLEOTIDE_SAMPLE]).upper()
+        if len(head) >= 2 and len(sample) + len(head) >= _NUCLEOTIDE_SAMPLE:
+            break
+    if _looks_like_nucleotides(sample):
+        raise InputError("the input looks like nucleotides (DNA or RNA); translate it to protein first")
+    return chain(head, records)
+
+
+def as_proteins(inputs: Many) -> Iterator[Protein]:
+    """Clean sequences, (id, sequence) pairs, a mapping of those, or Biopython's records. Proteins are clean."""
+    if isinstance(inputs, PurePath):
+        raise InputError("got a path; read the file with lozenge.server.formats.fasta.read_fasta")
     intake = Intake()
-    for item in inputs.items() if isinstance(inputs, Mapping) else inputs:
-        match item:
-            case Protein():
-                yield item
-            case str():
-                yield from intake.proteins([Record(item)])
-            case (str(name), str(sequence)):
-                yield from intake.proteins([Record(sequence, name)])
-            case _:
-                raise InputError(
-                    f"got a {type(item).__name__}; give strings, (id, sequence) pairs or proteins"
-                )
+    items: Iterable[Any] = inputs.items() if isinstance(inputs, Mapping) else inputs
+    for already_clean, run in groupby(items, lambda item: isinstance(item, Protein)):
+        if already_clean:
+            yield from run
+        else:
+            yield from intake.proteins(map(_record, run))
+
+
+def _record(item: Any) -> Record:
+    match item:
+        case str():
+            return Record(item)
+        case (str(name), str(sequence)):
+            return Record(sequence, name)
+        case object(seq=letters, id=str(name)):
+            return Record(str(letters), name)
+    raise InputError(f"got a {type(item).__name__}; give strings, (id, sequence) pairs or proteins")

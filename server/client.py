@@ -4,7 +4,7 @@ import io
 import os
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -17,14 +17,14 @@ from lozenge.model.files import published
 from lozenge.model.operations import Embed, ModelIdentity, Operation, Predict
 from lozenge.model.options import DEFAULT_TOP_K, Pooling, ScoreMethod
 from lozenge.model.packing import fill_batches
-from lozenge.model.proteins import Protein, as_proteins
+from lozenge.model.proteins import Many, as_proteins
 from lozenge.model.results import Candidate, Embedding, Prediction, Scores, Site
 from lozenge.model.tasks import Task
 from lozenge.server.formats import npz
 from lozenge.server.formats.fasta import read_fasta
 
 # A string is one sequence, and a Path is a FASTA file.
-Inputs = str | Path | Iterable[str | tuple[str, str] | Protein] | Mapping[str, str]
+Inputs = str | Path | Many
 JobState = dict[str, Any]
 
 # Requests are kept well under the server's limits, so that a retry costs little and others get a turn.

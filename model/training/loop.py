@@ -145,10 +145,8 @@ class _Run:
     def _converted(self, name: str, attention_from: Path | None = None) -> Path:
         recipe, folder = self.recipe, self.folder / name
         if self.rank == 0 and not folder.exists():
-            teacher, start = (
-                open_checkpoint(recipe.teacher),
-                attention_from and open_checkpoint(attention_from),
-            )
+            teacher = open_checkpoint(recipe.teacher)
+            start = open_checkpoint(attention_from) if attention_from else None
             with published(folder) as draft:
                 convert(
                     teacher,

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from pathlib import Path
 
 from Bio.SeqIO.FastaIO import SimpleFastaParser
 
 from lozenge.model.errors import InputError, TooLargeError
 from lozenge.model.options import MAX_RESIDUES
-from lozenge.model.proteins import Intake, Protein, Record, looks_like_nucleotides
+from lozenge.model.proteins import Intake, Protein, Record
 from lozenge.server.formats.text import TextInput
 
 _COMMENT_MARKS = "#;!"
@@ -20,7 +19,6 @@ _NOT_A_LETTER = re.compile(r"[\s0-9]")
 _NARROWEST_WRAP = 30
 # Leaves room for gaps and spaces, yet stops a genome or an endless line from filling memory.
 _MAX_RECORD_CHARACTERS = 8 * MAX_RESIDUES
-_NUCLEOTIDE_SAMPLE = 10_000
 
 
 def read_fasta(path: str | Path) -> Iterator[Protein]:
@@ -31,7 +29,7 @@ def read_fasta(path: str | Path) -> Iterator[Protein]:
 
 def fasta_records(text: TextInput) -> Iterator[Record]:
     lines = iter(lambda: text.readline(_MAX_RECORD_CHARACTERS + 1), "")
-    for header, sequence in _unless_nucleotides(SimpleFastaParser(_tidied(lines))):
+    for header, sequence in SimpleFastaParser(_tidied(lines)):
         yield Record(sequence, *header.split(maxsplit=1))
 
 
@@ -95,16 +93,3 @@ def _check_bare_sequence(lines: list[tuple[int, str]]) -> None:
             "the input has no '>' header, and its lines are not one wrapped sequence; "
             "save it as FASTA, with a header above each protein"
         )
-
-
-def _unless_nucleotides(entries: Iterator[tuple[str, str]]) -> Iterator[tuple[str, str]]:
-    """Judge a file by its start. Short records say little alone, and much together."""
-    head, sample = [], ""
-    for entry in entries:
-        head.append(entry)
-        sample += re.sub("[^A-Za-z]", "", entry[1]).upper()
-        if len(head) >= 2 and len(sample) + len(head) >= _NUCLEOTIDE_SAMPLE:
-            break
-    if looks_like_nucleotides(sample):
-        raise InputError("the input looks like nucleotides (DNA or RNA); translate it to protein first")
-    return chain(head, entries)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from Bio import SeqIO
 
 from lozenge.model import InputError, load
 from lozenge.model.alphabet import STANDARD_RESIDUES
@@ -80,6 +81,7 @@ def test_pooling_is_over_residues_only(tiny):
 
 def test_inputs_may_be_strings_pairs_mappings_or_proteins(tiny):
     assert [each.id for each in tiny.embed(["MK", ("b", "mkt*"), ("b", "MA")])] == ["sequence_1", "b", "b#2"]
+    assert tiny.embed(SeqIO.parse(EXAMPLE, "fasta"))[1].id == "Q8N111"
     assert tiny.embed({"a": "mkt*"})[0].notes == ("removed trailing *",)
     assert [each.length for each in tiny.iter_embed(read_fasta(EXAMPLE))] == list(map(len, SEQUENCES))
 
@@ -102,6 +104,9 @@ def test_a_named_position_is_masked_alone(small):
         (lambda engine: engine.embed("MK", layer=3), "no layer 3"),
         (lambda engine: engine.embed("MK", "sum"), "pooling"),
         (lambda engine: engine.embed(["MK", "MK:L"]), "record 2 .* ':' at position 3"),
+        (lambda engine: engine.embed("proteins.fasta"), "a file's name"),
+        (lambda engine: engine.embed(EXAMPLE), "read_fasta"),
+        (lambda engine: engine.embed(["ATGGCG", "TTAGCA"]), "nucleotides"),
         (lambda engine: engine.embed([3]), "give strings"),
         (lambda engine: engine.predict("MK"), "nothing to predict"),
         (lambda engine: engine.predict("MK", [0]), "no position 0"),
