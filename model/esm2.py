@@ -13,9 +13,6 @@ from lozenge.model.errors import CheckpointError
 from lozenge.model.network import NORM_EPSILON
 from lozenge.model.weight_files import LazyWeights, lazy
 
-# Measured by scripts/long_proteins.py.
-FULL_PASS_LIMIT = 1022
-
 # Our name for each module, then patterns for Hugging Face's and fair-esm's.
 _MODULES = [
     ("embedder.tokens", r"embeddings\.word_embeddings\.weight|embed_tokens\.weight"),
@@ -48,7 +45,6 @@ def _config(layers: int, hidden_size: int, ffn_size: int, heads: int, token_drop
         head_width=hidden_size // heads,
         attention="bidirectional",
         token_dropout=token_dropout,
-        full_pass_limit=FULL_PASS_LIMIT,
     )
 
 

@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("fasta", type=Path)
     parser.add_argument("--models", nargs="+", default=["lozenge-small", "esm2-35m", "esm2-8m"])
     parser.add_argument("--methods", nargs="+", default=["full", "windows", "band"])
+    parser.add_argument("--full-up-to", type=int, default=2048, help="a full pass takes quadratic time")
     arguments = parser.parse_args()
     proteins = [each for each in read_fasta(arguments.fasta) if each.length > EDGES[0]]
     bands = list(pairwise(EDGES))
@@ -30,12 +31,16 @@ def main() -> None:
     for model in arguments.models:
         engine = load(model)
         for method in arguments.methods:
-            scores = list(masked_scores(engine, proteins, method))
+            chosen = [each for each in proteins if method != "full" or each.length <= arguments.full_up_to]
+            scores = list(masked_scores(engine, chosen, method))
             groups = [[each for each in scores if low < each.length <= high] for low, high in bands]
             print_row(
                 model,
                 method,
-                *(f"{summarise(each)['loss']:.3f}" if each else "" for each in [*groups, scores]),
+                *(
+                    f"{summarise(each)['loss']:.3f}" if each else ""
+                    for each in [*groups, scores * (chosen == proteins)]
+                ),
             )
 
 

@@ -52,8 +52,6 @@ def convert(
         raise InputError(f"{teacher.name} is causal, so its heads have no up half; give an ESM-2 model")
     twins = 2 if teacher.config.attention == "bidirectional" else 1
     whole = dataclasses.replace(teacher.config, attention="dual_triangle", heads=twins * teacher.config.heads)
-    if whole.positions != "learned":
-        whole = dataclasses.replace(whole, long_method="band", full_pass_limit=whole.window)
     if heads is not None and (heads % 2 or not 2 <= heads <= whole.heads):
         raise InputError(f"heads is {heads}; choose an even number from 2 to {whole.heads}")
     needed = 4 * max(whole.ffn_size, whole.attention_size)

@@ -98,6 +98,8 @@ class _Run:
         settings = {
             key: value for key, value in dataclasses.asdict(self.recipe).items() if key not in _ADJUSTABLE
         }
+        # By name, so that a run can be moved, or resumed from another working folder.
+        settings |= {key: Path(settings[key]).name for key in ("start", "teacher")}
         return settings | {"the training sequences": self.corpus.digest}
 
     def _saved_state(self) -> dict[str, Any] | None:

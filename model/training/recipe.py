@@ -56,8 +56,12 @@ class Recipe:
                 raise InputError(f"{name} is {value!r}; it must be of type {getattr(kind, '__name__', kind)}")
             elif kind in (int, float) and not value >= 0:
                 raise InputError(f"{name} is {value}; it cannot be negative")
-        if min(self.steps, self.batches_per_step) < 1 or self.batch_tokens < 16:
-            raise InputError("steps and batches_per_step must be at least 1, and batch_tokens at least 16")
+        if self.batches_per_step < 1 or self.batch_tokens < 16:
+            raise InputError("batches_per_step must be at least 1, and batch_tokens at least 16")
+        if not self.steps and (self.start or self.network):
+            raise InputError(
+                "steps may be 0 only where a teacher is converted; otherwise nothing would be learned"
+            )
         for name in ("decay_share", "drop_positions_at", "banded_share", "momentum"):
             if getattr(self, name) > 1:
                 raise InputError(f"{name} must lie between 0 and 1")

@@ -159,6 +159,7 @@ def test_distillation_converts_its_teacher_and_then_approaches_it(run, tmp_path)
 @pytest.mark.parametrize(
     ("change", "words"),
     [
+        ("steps=0", "nothing would be learned"),
         ("stpes=1", "no setting 'stpes'"),
         ("steps=many", "type int"),
         ("network.heads=3", "even"),
