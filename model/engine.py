@@ -23,7 +23,7 @@ from lozenge.model.errors import CheckpointError, InputError, OutOfMemoryError, 
 from lozenge.model.network import Block
 from lozenge.model.operations import Embed, ModelIdentity, Operation, Predict, Score, joined_scores
 from lozenge.model.options import DEFAULT_MODEL, DEFAULT_TOP_K, LongMethod, Pooling, Precision, ScoreMethod
-from lozenge.model.packing import PackedBatch, fill_batches
+from lozenge.model.packing import PackedBatch, fill_batches, rounded_up
 from lozenge.model.proteins import Many, Protein, as_proteins
 from lozenge.model.results import Embedding, Floats, Prediction, Scores
 from lozenge.model.tasks import Pass, Result, Task
@@ -182,7 +182,7 @@ class Engine:
     def _run_together(
         self, passes: list[Pass], between_layers: Callable[[], object]
     ) -> list[tuple[Pass, Floats]]:
-        batch = PackedBatch([each.segment for each in passes])
+        batch = PackedBatch(rounded_up([each.segment for each in passes]))
         states = self.network.states(batch)
         for _ in range(passes[0].task.layer):
             next(states)

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from lozenge.model.alphabet import Tokens
+from lozenge.model.alphabet import BOS, Tokens
 from lozenge.model.config import AttentionKind
 
 Item = TypeVar("Item")
@@ -50,6 +50,16 @@ class PackedBatch:
         down, up = (start, self.positions + 1), (self.positions, stop)
         directions = {"dual_triangle": [down, up], "causal": [down], "bidirectional": [(start, stop)]}
         return np.array(directions[attention], np.int32)
+
+
+def rounded_up(segments: list[Segment]) -> list[Segment]:
+    """With one more segment at the end, if need be, so that batches come in few sizes.
+
+    oneDNN builds and keeps kernels for each size that it meets, which would add up to most of a gigabyte.
+    """
+    total = sum(map(len, segments))
+    spare = -total % (16 if total < 512 else 64)
+    return [*segments, Segment(np.full(spare, BOS, np.uint8))] if spare else segments
 
 
 def fill_batches(items: Iterable[Item], budget: float, size: Callable[[Item], float]) -> Iterator[list[Item]]:

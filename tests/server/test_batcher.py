@@ -42,7 +42,9 @@ class Bench:
 
 
 @pytest.fixture
-def bench(tiny_folder):
+def bench(tiny_folder, monkeypatch):
+    # So that a batch's size says exactly which requests are in it.
+    monkeypatch.setattr("lozenge.model.engine.rounded_up", lambda segments: segments)
     bench = Bench(tiny_folder)
     yield bench
     bench.open.set()
