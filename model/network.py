@@ -134,6 +134,6 @@ class Network(nn.Module):
             x = block(x, attend)
         yield self.final_norm(x)
 
-    def forward(self, batch: PackedBatch, layer: int | None = None, attend: Attend | None = None) -> Tensor:
-        """One layer's states, the last by default. Later layers are not run."""
-        return next(islice(self.states(batch, attend), self.config.layers if layer is None else layer, None))
+    def forward(self, batch: PackedBatch, attend: Attend | None = None) -> Tensor:
+        """The last layer's states."""
+        return next(islice(self.states(batch, attend), self.config.layers, None))
