@@ -93,6 +93,8 @@ def from_fair_esm(stored: Any) -> tuple[Config, LazyWeights]:
 
 def _our_name(name: str) -> str:
     """The network's name for a weight. One that is not known keeps its own, and is refused as extra."""
+    # transformers 5 saves a LayerNorm under TensorFlow's names.
+    name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
     tables = [("", name, _MODULES)]
     if block := re.fullmatch(r"(?:encoder\.layer|layers)\.(\d+)\.(.*)", name):
         tables.append((f"blocks.{block[1]}.", block[2], _BLOCK_MODULES))

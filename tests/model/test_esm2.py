@@ -117,6 +117,12 @@ def test_a_long_protein_is_scored_in_a_window_around_each_site(engine, fair_esm,
     assert engine.score(sequence, [mutant]).scores == pytest.approx([gain(fair_esm, row, mutant)], abs=1e-3)
 
 
+def test_a_model_that_transformers_saved_loads(engine, esm2_8m, tmp_path):
+    EsmForMaskedLM.from_pretrained(esm2_8m).save_pretrained(tmp_path)
+    saved = load(tmp_path, device="cpu", precision="fp32")
+    np.testing.assert_array_equal(saved.embed(UBIQUITIN).embedding, engine.embed(UBIQUITIN).embedding)
+
+
 def test_a_folder_shards_and_a_fair_esm_file_are_the_same_model(engine, esm2_8m, fair_esm, tmp_path):
     settings = Namespace(
         encoder_layers=6, encoder_embed_dim=320, encoder_attention_heads=20, token_dropout=True
