@@ -1,14 +1,10 @@
 """A loaded model on a device: runs tasks in packed batches."""
 
-import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, overload
-
-import numpy as np
-import torch
 
 from lozenge.model.alphabet import STANDARD_RESIDUES, VOCABULARY
 from lozenge.model.attention import backend_for
@@ -19,14 +15,15 @@ from lozenge.model.devices import (
     choose_precision,
     tune_block,
 )
-from lozenge.model.errors import CheckpointError, InputError, OutOfMemoryError, is_out_of_memory
+from lozenge.model.errors import CheckpointError, InputError
 from lozenge.model.network import Block
 from lozenge.model.operations import Embed, ModelIdentity, Operation, Predict, Score, joined_scores
 from lozenge.model.options import DEFAULT_MODEL, DEFAULT_TOP_K, LongMethod, Pooling, Precision, ScoreMethod
-from lozenge.model.packing import PackedBatch, fill_batches, rounded_up
+from lozenge.model.packing import fill_batches
 from lozenge.model.proteins import Many, Protein, as_proteins
 from lozenge.model.results import Embedding, Floats, Prediction, Scores
-from lozenge.model.tasks import Pass, Result, Task
+from lozenge.model.runner import Runner
+from lozenge.model.tasks import Result, Task
 
 One = str | Protein
 
@@ -48,7 +45,6 @@ class Engine:
         self.precision = choose_precision(precision, self.device)
         self.attention_backend = backend_for(self.device).name
         self.max_batch_tokens = max_batch_tokens or batch_tokens_for(self.device)
-        self._lock = threading.RLock()
         self.network = checkpoint.network_without_blocks()
         # One block at a time, so that the fp32 weights are never all in memory.
         for index, block in enumerate(self.network.blocks):
@@ -56,6 +52,7 @@ class Engine:
             checkpoint.fill(block, f"blocks.{index}.")
             tune_block(block, self.device, self.precision)
         self.network.to(self.device).requires_grad_(False)
+        self.runner = Runner(self.network, self.device)
 
     @cached_property
     def identity(self) -> ModelIdentity:
@@ -132,77 +129,22 @@ class Engine:
     def _finished(
         self, tasks: Iterable[Task[Result]], batch_tokens: int, advance: Callable[[int], object] | None = None
     ) -> Iterator[Task[Result]]:
-        for batch in fill_batches((each for task in tasks for each in task.passes()), batch_tokens, len):
-            self.run_batch(batch)
+        batches = fill_batches((each for task in tasks for each in task.passes()), batch_tokens, len)
+        started = ((batch, self.runner.start(batch)) for batch in batches)
+        if self.device.type == "cuda":
+            # The next batch is queued before this one is awaited, so that the GPU never waits for the host.
+            started = (each for each, _ in pairwise(chain(started, [None])) if each)
+        for batch, finish in started:
+            finish()
             if advance:
                 advance(sum(map(len, batch)))
             yield from (each.task for each in batch if each.last)
 
-    def run_batch(self, passes: Sequence[Pass], between_layers: Callable[[], object] = lambda: None) -> None:
-        """Run passes together, and hand each its rows; if this raises, none was handed any.
-
-        `between_layers` may run other batches, so that they need not wait for the whole of this one.
-        """
-        by_layer = defaultdict(list)
-        for each in passes:
-            by_layer[each.task.layer].append(each)
-        with self._lock, torch.inference_mode():
-            done = [pair for group in by_layer.values() for pair in self._run_or_split(group, between_layers)]
-        for each, rows in done:
-            each.task.make_room(rows.shape[1])
-        for each, rows in done:
-            each.task.receive(each, rows)
-
-    def _run_or_split(
-        self, passes: list[Pass], between_layers: Callable[[], object]
-    ) -> list[tuple[Pass, Floats]]:
-        try:
-            done = self._run_together(passes, between_layers)
-            # On a GPU one protein's overflow spreads to its neighbours, as zero times NaN.
-            if (
-                len(passes) == 1
-                or self.device.type == "cpu"
-                or all(np.isfinite(rows[[0, -1]]).all() for _, rows in done)
-            ):
-                return done
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            if len(passes) == 1:
-                raise OutOfMemoryError(
-                    f"{self.device} ran out of memory on {passes[0].task.protein.id!r} alone; "
-                    "free some, use a smaller model, or set long_method to windows"
-                ) from None
-        # Outside the handler, whose traceback holds the failed batch's tensors.
-        half = len(passes) // 2
-        return self._run_or_split(passes[:half], between_layers) + self._run_or_split(
-            passes[half:], between_layers
-        )
-
-    def _run_together(
-        self, passes: list[Pass], between_layers: Callable[[], object]
-    ) -> list[tuple[Pass, Floats]]:
-        batch = PackedBatch(rounded_up([each.segment for each in passes]))
-        states = self.network.states(batch)
-        for _ in range(passes[0].task.layer):
-            next(states)
-            between_layers()
-        state = next(states)
-        done: list[tuple[Pass, Floats]] = []
-        for logits in {each.task.logits for each in passes}:
-            chosen = [index for index, each in enumerate(passes) if each.task.logits == logits]
-            wanted = [passes[index].rows + batch.starts[index] for index in chosen]
-            rows = state.index_select(0, torch.from_numpy(np.concatenate(wanted)).to(self.device))
-            pieces = (self.network.head(rows) if logits else rows).cpu().split([len(each) for each in wanted])
-            done += [(passes[index], piece.numpy()) for index, piece in zip(chosen, pieces, strict=True)]
-        return done
-
     def warm_up(self) -> None:
         """Compile and allocate now, on the calling thread, what requests would otherwise wait for."""
         peptide = STANDARD_RESIDUES * 5
-        # Small first: a full batch has 128 blocks, which the compiler would tie to the block size.
-        self.predict(peptide, [1])
         self.embed([peptide] * max(self.max_batch_tokens // (len(peptide) + 2), 1), "mean")
+        self.predict(peptide, [1])
 
 
 def load(

@@ -12,6 +12,7 @@ from lozenge.model.alphabet import MASK
 from lozenge.model.attention import Attend, backend_for
 from lozenge.model.config import Config
 from lozenge.model.packing import PackedBatch
+from lozenge.model.transfers import upload
 
 NORM_EPSILON = 1e-5
 # ESM-2 trained with 15% x 80% of its embeddings zeroed, and rescales every input to that share.
@@ -59,14 +60,14 @@ class Embedder(nn.Module):
 
     def forward(self, batch: PackedBatch) -> Tensor:  # [tokens, hidden]
         device = self.tokens.device
-        x = functional.embedding(torch.from_numpy(batch.tokens).to(device), self.tokens)
+        x = functional.embedding(upload(batch.tokens, device), self.tokens)
         if self.token_dropout:
             unmasked = batch.tokens != MASK
             share = np.add.reduceat(unmasked, batch.starts, dtype=np.int64) / batch.lengths
             scale = unmasked * TRAINING_SHARE_UNMASKED / batch.for_each_token(share)
-            x = x * torch.from_numpy(scale).to(device, x.dtype)[:, None]
+            x = x * upload(scale.astype(np.float32), device)[:, None]
         if self.positions is not None:
-            x = x + functional.embedding(torch.from_numpy(batch.positions).to(device), self.positions)
+            x = x + functional.embedding(upload(batch.positions, device), self.positions)
         return x
 
 
@@ -84,7 +85,7 @@ class Block(nn.Module):
 
     def attended(self, x: Tensor, attend: Attend) -> Tensor:  # [tokens, heads * head width]
         qkv = self.qkv(self.attention_norm(x))
-        return attend(qkv.view(len(x), 3, self.heads, -1), self.rotates).flatten(1)
+        return attend(qkv.unflatten(1, (3, self.heads, -1)), self.rotates).flatten(1)
 
     def expanded(self, x: Tensor) -> Tensor:  # [tokens, ffn]
         return self.ffn_in(self.ffn_norm(x))
@@ -127,13 +128,17 @@ class Network(nn.Module):
 
         A network that is tuned for inference reuses a state's memory for the next one.
         """
-        attend = attend or self.attention_for(batch)
-        x = self.embedder(batch)
+        return self._states_from(self.embedder(batch), attend or self.attention_for(batch))
+
+    def _states_from(self, x: Tensor, attend: Attend) -> Iterator[Tensor]:
         for block in self.blocks:
             yield x
-            x = block(x, attend)
+            x = attend.through(block, x)
         yield self.final_norm(x)
+
+    def last_from(self, embedded: Tensor, attend: Attend) -> Tensor:
+        return next(islice(self._states_from(embedded, attend), self.config.layers, None))
 
     def forward(self, batch: PackedBatch, attend: Attend | None = None) -> Tensor:
         """The last layer's states."""
-        return next(islice(self.states(batch, attend), self.config.layers, None))
+        return self.last_from(self.embedder(batch), attend or self.attention_for(batch))

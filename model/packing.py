@@ -52,14 +52,10 @@ class PackedBatch:
         return np.array(directions[attention], np.int32)
 
 
-def rounded_up(segments: list[Segment]) -> list[Segment]:
-    """With one more segment at the end, if need be, so that batches come in few sizes.
-
-    oneDNN builds and keeps kernels for each size that it meets, which would add up to most of a gigabyte.
-    """
-    total = sum(map(len, segments))
-    spare = -total % (16 if total < 512 else 64)
-    return [*segments, Segment(np.full(spare, BOS, np.uint8))] if spare else segments
+def filled_up(segments: list[Segment], size: int) -> list[Segment]:
+    """With fillers at the end, up to `size` tokens. None is longer than a real segment, whose positions exist."""
+    spare, longest = np.full(size - sum(map(len, segments)), BOS, np.uint8), max(map(len, segments))
+    return segments + [Segment(spare[start : start + longest]) for start in range(0, len(spare), longest)]
 
 
 def fill_batches(items: Iterable[Item], budget: float, size: Callable[[Item], float]) -> Iterator[list[Item]]:

@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 import numpy as np
 
@@ -36,7 +36,13 @@ class Pass:
     rows: Positions
     target: slice
     weights: Floats | None = None
+    pooling: Literal["mean", "max"] | None = None  # makes one row of them, on the device
     last: bool = False
+    only: bool = False  # its rows are then the task's whole array
+
+    @property
+    def row_count(self) -> int:
+        return 1 if self.pooling else len(self.rows)
 
     def __len__(self) -> int:
         return len(self.segment)
@@ -54,6 +60,7 @@ class Task(ABC, Generic[Result]):
         self.protein, self.config, self.layer = protein, config, layer
         self.plan = Plan(protein.length, config)
         self._gathered: Floats | None = None
+        self._finite = True
 
     @property
     @abstractmethod
@@ -92,27 +99,31 @@ class Task(ABC, Generic[Result]):
     def passes(self) -> Iterator[Pass]:
         """Made as they are needed: a scan of a long protein has more masked copies than fit in memory."""
         passes = self._passes()
-        held = next(passes)
+        first = held = next(passes)
         for following in passes:
             yield held
             held = following
-        held.last = True
+        held.last, held.only = True, held is first
         yield held
 
-    def make_room(self, width: int) -> None:
+    def make_room(self, done: Pass) -> None:
         """Apart from `receive`, so that running out of memory leaves no batch half received."""
-        if self._gathered is None:
-            self._gathered = np.zeros((self._row_count, width), np.float32)
+        if self._gathered is None and not done.only:
+            self._gathered = np.zeros((self._row_count, self.shape[-1]), np.float32)
 
-    def receive(self, done: Pass, rows: Floats) -> None:
-        assert self._gathered is not None
-        self._gathered[done.target] += rows if done.weights is None else rows * done.weights[:, None]
+    def receive(self, done: Pass, rows: Floats | None) -> None:
+        """`rows` is None if the pass's values were not finite."""
+        if rows is None:
+            self._finite = False
+        elif self._gathered is None:
+            self._gathered = rows
+        else:
+            self._gathered[done.target] += rows if done.weights is None else rows * done.weights[:, None]
 
     def take_values(self) -> Floats:
         """Call once, after the last pass was received."""
         rows, self._gathered = self._gathered, None
-        assert rows is not None
-        if not np.isfinite(rows).all():
+        if rows is None or not self._finite:
             raise NonFiniteError(
                 f"the model gave non-finite values for {self.protein.id!r}; use precision fp32"
             )
@@ -161,18 +172,24 @@ class EmbedTask(Task[Embedding]):
 
     @property
     def _row_count(self) -> int:
-        return 1 if self.pooling == "cls" else self.plan.length
+        # Windows are blended before they are pooled.
+        pooled = self.pooling == "cls" or (self.pooling != "none" and self.plan.method == "full")
+        return 1 if pooled else self.plan.length
 
     def _passes(self) -> Iterator[Pass]:
         for each in self._read(encode(self.protein.sequence), np.arange(self.plan.length)):
             if self.pooling == "cls":
                 share = 1.0 if each.weights is None else each.weights.sum() / self.plan.length
                 each = Pass(self, each.segment, np.array([0]), slice(0, 1), np.array([share], np.float32))
+            elif self.pooling != "none" and self.plan.method == "full":
+                each.pooling = self.pooling
             yield each
 
     def _reduced(self, rows: Floats) -> Floats:
         if self.pooling == "none":
             return rows
+        if len(rows) == 1:
+            return rows[0]
         return rows.max(0) if self.pooling == "max" else rows.mean(0, dtype=np.float64).astype(np.float32)
 
     def present(self, values: Floats) -> Embedding:

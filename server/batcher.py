@@ -172,7 +172,7 @@ class Batcher:
         passes = [each for own in batch.values() for each in own]
         started = time.perf_counter()
         try:
-            self.engine.run_batch(passes, between_layers)
+            self.engine.runner.start(passes, between_layers)()
         except Unavailable:
             raise
         except Exception as error:

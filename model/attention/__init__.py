@@ -1,26 +1,36 @@
 """Attention back ends. Each is built once for a batch, then called once for each layer."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lozenge.model.config import Config
 from lozenge.model.packing import PackedBatch
 
 
-class Attend(Protocol):
+class Attend(ABC):
+    name: ClassVar[str]
+
+    @abstractmethod
+    def __init__(self, batch: PackedBatch, config: Config, rotary_frequencies: Tensor) -> None: ...
+
+    @abstractmethod
     def __call__(self, qkv: Tensor, rotate: bool) -> Tensor:
         """[tokens, 3, heads, width] to [tokens, heads, width]; `rotate` applies rotary positions first."""
 
+    def through(self, block: nn.Module, x: Tensor) -> Tensor:
+        """Run a whole block with this attention."""
+        return block(x, self)
 
-class Backend(Protocol):
-    name: str
+    @staticmethod
+    def preferred_size(tokens: int) -> int:
+        """What a batch of `tokens` is best filled up to."""
+        return tokens
 
-    def __call__(self, batch: PackedBatch, config: Config, rotary_frequencies: Tensor) -> Attend: ...
 
-
-def backend_for(device: torch.device) -> Backend:
+def backend_for(device: torch.device) -> type[Attend]:
     # Imported here so that each device pays only for its own compiler.
     if device.type == "cuda":
         from lozenge.model.attention.flex import FlexAttention

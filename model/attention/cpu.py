@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lozenge.model.attention import Attend
 from lozenge.model.config import Config
 from lozenge.model.kernels.attention import attend, forward_scratch
 from lozenge.model.kernels.attention_backward import attend_backward, backward_scratch
@@ -19,7 +20,7 @@ from lozenge.model.packing import PackedBatch
 SPAN = 2048
 
 
-class CpuAttention:
+class CpuAttention(Attend):
     name = "cpu-tiles"
 
     def __init__(self, batch: PackedBatch, config: Config, rotary_frequencies: Tensor) -> None:
@@ -34,6 +35,11 @@ class CpuAttention:
         self.most_keys = max(min(len(s), SPAN + 2 * (s.band or len(s))) for s in batch.segments)
         angles = rotary_frequencies.double()[:, None] * torch.arange(int(tiled_lengths.max()))
         self.angles = torch.stack([angles.cos(), angles.sin()]).float().numpy()
+
+    @staticmethod
+    def preferred_size(tokens: int) -> int:
+        # oneDNN builds and keeps kernels for each size that it meets, which would add up to most of a gigabyte.
+        return tokens + -tokens % (16 if tokens < 512 else 64)
 
     def __call__(self, qkv: Tensor, rotate: bool) -> Tensor:
         width = qkv.shape[-1]

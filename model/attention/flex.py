@@ -1,4 +1,4 @@
-"""The CUDA back end: one compiled flex_attention call a layer, under a block mask that is built directly."""
+"""The CUDA back end: flex_attention under a block mask that is built directly, compiled with its whole block."""
 
 from collections.abc import Callable
 from functools import cache
@@ -6,107 +6,132 @@ from functools import cache
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from lozenge.model.attention import Attend
 from lozenge.model.config import Config
 from lozenge.model.packing import PackedBatch
+from lozenge.model.transfers import upload
 
 BLOCK = 128
+KERNEL_OPTIONS = None
 MAX_KERNELS = 64
 MIN_HEAD_WIDTH = 16  # the least that Triton's matrix product takes
 
 
-def padded_intervals(batch: PackedBatch, config: Config) -> NDArray[np.int32]:
-    """Key intervals counted from the start of the batch, for a whole number of blocks."""
-    # Dynamo compiles again for a dimension of one, so there are never fewer than two blocks.
-    total = max(-(-len(batch) // BLOCK), 2) * BLOCK
-    real = batch.key_intervals(config.attention) + batch.for_each_token(batch.starts)
+def token_layout(batch: PackedBatch, config: Config) -> NDArray[np.int32]:
+    """A row for each token of a whole number of blocks: its position, then each direction's first key and stop."""
+    intervals = batch.key_intervals(config.attention).reshape(-1, len(batch))
+    layout = np.zeros((FlexAttention.preferred_size(len(batch)), 1 + len(intervals)), np.int32)
+    layout[: len(batch), 0] = batch.positions
+    layout[: len(batch), 1:] = (intervals + batch.for_each_token(batch.starts)).T
     # A padding token sees only itself, so that no row of the softmax is empty.
-    padding = np.arange(len(batch), total) + np.array([[0], [1]])
-    return np.concatenate([real, np.broadcast_to(padding, (len(real), *padding.shape))], -1).astype(np.int32)
+    layout[len(batch) :, 1:] = np.arange(len(batch), len(layout))[:, None] + np.arange(len(intervals)) % 2
+    return layout
 
 
-def block_mask(intervals: NDArray[np.int32], heads: int, device: torch.device, backward: bool) -> BlockMask:
-    """The mask for [direction, (start, stop), token] intervals, without evaluating any query-key pair."""
-    directions, _, total = intervals.shape
-    starts, stops = intervals.reshape(directions, 2, -1, BLOCK).swapaxes(0, 1)
-    edges = np.arange(0, total, BLOCK)
-    # Every query sees itself, so the intervals of a block's queries join into one.
-    visited = (edges + BLOCK > starts.min(-1)[..., None]) & (edges < stops.max(-1)[..., None])
-    full = (edges >= starts.max(-1)[..., None]) & (edges + BLOCK <= stops.min(-1)[..., None])
-
-    def for_each_head(table: NDArray[np.integer], axis: int) -> Tensor:
-        tensor = torch.from_numpy(table.astype(np.int32)).to(device)
-        return _with_fixed_heads(tensor.repeat_interleave(heads // directions, axis))
-
-    def counts_and_indices(chosen: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
-        return for_each_head(chosen.sum(-1)[None], 1), for_each_head(
-            np.argsort(~chosen, stable=True)[None], 1
-        )
-
-    ends = for_each_head(intervals, 0)  # [heads, (start, stop), tokens]
-
-    def sees(_: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key >= ends[head, 0, query]) & (key < ends[head, 1, query])
-
-    mask = BlockMask.from_kv_blocks(
-        *counts_and_indices(visited & ~full),
-        *counts_and_indices(full),
-        BLOCK_SIZE=BLOCK,
-        mask_mod=sees,
-        compute_q_blocks=backward,
+def _block_tables(layout: Tensor, heads: int, backward: bool) -> list[Tensor]:
+    """Counts and indices of the partial and the full blocks, by query and then, for `backward`, by key."""
+    starts, stops = layout[:, 1:].T.reshape(-1, 2, len(layout) // BLOCK, BLOCK).unbind(1)
+    (first_start, last_start), (first_stop, last_stop) = (
+        each.aminmax(dim=-1, keepdim=True) for each in (starts, stops)
     )
+    edges = torch.arange(0, len(layout), BLOCK, device=layout.device)
+    # Every query sees itself, so the intervals of a block's queries join into one.
+    visited = (edges + BLOCK > first_start) & (edges < last_stop)
+    full = (edges >= last_start) & (edges + BLOCK <= first_stop)
+    chosen = torch.stack([visited & ~full, full])  # [kind, direction, query block, key block]
     if backward:
-        for name in ("q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices"):
-            setattr(mask, name, _with_fixed_heads(getattr(mask, name)))
-    return mask
-
-
-def _with_fixed_heads(table: Tensor) -> Tensor:
-    # Sizes that are equal when the kernel is compiled must stay equal, or it is compiled again. So only
-    # the counts of tokens and of blocks are left free, and the clone hides the sizes of a view's base.
-    table = table.clone()
-    torch._dynamo.mark_static(table, [0, 1])
-    return table
+        chosen = torch.cat([chosen, chosen.mT])
+    counts, indices = chosen.sum(-1), chosen.argsort(dim=-1, descending=True, stable=True)
+    return [
+        table[kind, None].int().repeat_interleave(heads // len(starts), 1).clone()
+        for kind in range(len(chosen))
+        for table in (counts, indices)
+    ]
 
 
 @cache
-def _compiled_flex() -> Callable[..., Tensor]:
+def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     # Without fullgraph, too many recompiles fall back silently to a kernel that stores every score.
-    compiled = torch.compile(flex_attention, fullgraph=True, dynamic=True)
-    # Each shape of head, in each precision, is a kernel of its own, and a process may load many models.
+    compiled = torch.compile(function, fullgraph=True, dynamic=False)
+    # Each shape of block, in each precision, is compiled apart, and a process may load many models.
     return torch._dynamo.config.patch(recompile_limit=MAX_KERNELS)(compiled)
 
 
-class FlexAttention:
+def _of_any_size(tensor: Tensor, *dimensions: int) -> Tensor:
+    """Only the counts of tokens and of blocks are left free, so that one compilation serves every batch."""
+    torch._dynamo.maybe_mark_dynamic(tensor, list(dimensions))
+    return tensor
+
+
+class FlexAttention(Attend):
     name = "flex"
 
     def __init__(self, batch: PackedBatch, config: Config, rotary_frequencies: Tensor) -> None:
-        device = rotary_frequencies.device
-        intervals = padded_intervals(batch, config)
-        self.total = intervals.shape[-1]
-        self.mask = block_mask(intervals, config.heads, device, backward=torch.is_grad_enabled())
-        angles = (
-            torch.from_numpy(batch.positions).to(device)[:, None, None, None] * rotary_frequencies.double()
-        )
-        self.cos, self.sin = angles.cos().float(), angles.sin().float()
+        self.heads, self.frequencies = config.heads, rotary_frequencies
+        self.layout = _of_any_size(upload(token_layout(batch, config), rotary_frequencies.device), 0)
+        self.read_layout()
+
+    @staticmethod
+    def preferred_size(tokens: int) -> int:
+        # Dynamo compiles again for a dimension of one, so there are never fewer than two blocks.
+        return max(-(-tokens // 128), 2) * 128
+
+    def read_layout(self) -> None:
+        """All on the device, so that a CUDA graph can repeat it for another batch's layout."""
+        tables = _block_tables(self.layout, self.heads, backward=torch.is_grad_enabled())
+        self.blocks = [_of_any_size(table, *range(2, table.ndim)) for table in tables]
+        angles = self.layout[:, 0, None] * self.frequencies.double()
+        self.cos, self.sin = _of_any_size(angles.cos().float(), 0), _of_any_size(angles.sin().float(), 0)
+
+    def mask(self) -> BlockMask:
+        layout, count = self.layout, self.blocks[0].shape[-1]
+        # Told to the compiler, which then has one free size, and knows that no block is cut short.
+        torch._check(len(layout) == count * BLOCK)
+        for size in (size for table in self.blocks for size in table.shape[2:]):
+            torch._check(size == count)
+        heads_each_way = self.heads // (layout.shape[1] // 2)
+
+        def sees(_: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            column = 1 + 2 * (head // heads_each_way)
+            return (key >= layout[query, column]) & (key < layout[query, column + 1])
+
+        tables = [*self.blocks, None, None, None, None][:8]
+        return BlockMask((len(layout), len(layout)), *tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)  # type: ignore[arg-type,misc]
+
+    def through(self, block: nn.Module, x: Tensor) -> Tensor:
+        return _compiled(type(block).forward)(block, _of_any_size(x, 0), self)
 
     def __call__(self, qkv: Tensor, rotate: bool) -> Tensor:
-        tokens, _, _, width = qkv.shape
+        if torch.compiler.is_compiling():
+            return self._attend(qkv, rotate)
+        # A copy, of whole blocks, is one case to compile whatever `qkv` is a view of.
+        padded = functional.pad(qkv, (0, 0, 0, 0, 0, 0, 0, len(self.layout) - len(qkv)))
+        return _compiled(FlexAttention._attend)(self, _of_any_size(padded, 0), rotate)[: len(qkv)]
+
+    def _attend(self, qkv: Tensor, rotate: bool) -> Tensor:
+        mask, (tokens, _, _, width) = self.mask(), qkv.shape
+        total = mask.seq_lengths[0]
+        if tokens != total or width < MIN_HEAD_WIDTH:
+            qkv = functional.pad(qkv, (0, max(MIN_HEAD_WIDTH - width, 0), 0, 0, 0, 0, 0, total - tokens))
+        query, key, value = qkv.unbind(1)
         if rotate:
-            qkv = torch.cat([self._rotated(qkv[:, :2]), qkv[:, 2:]], 1)
-        padded = functional.pad(qkv, (0, max(MIN_HEAD_WIDTH - width, 0), 0, 0, 0, 0, 0, self.total - tokens))
-        query, key, value = (
-            part.transpose(0, 1)[None].clone(memory_format=torch.contiguous_format)
-            for part in padded.unbind(1)
+            query, key = self._rotated(query), self._rotated(key)
+        query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
+        if not qkv.is_cuda:
+            # The CPU kernel, with which the block tables are tested, misreads views.
+            query, key, value = (part.contiguous() for part in (query, key, value))
+        attended = flex_attention(
+            query, key, value, block_mask=mask, scale=width**-0.5, kernel_options=KERNEL_OPTIONS
         )
-        attended = _compiled_flex()(query, key, value, block_mask=self.mask, scale=width**-0.5)
-        return attended[0, :, :tokens, :width].transpose(0, 1)
+        return attended[0, :, :tokens, :width].transpose(0, 1)  # type: ignore[call-overload]
 
     def _rotated(self, x: Tensor) -> Tensor:
-        pairs = self.cos.shape[-1]
+        cos, sin = self.cos[:, None], self.sin[:, None]
+        pairs = cos.shape[-1]
         real, imaginary, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
-        turned = (real * self.cos - imaginary * self.sin, imaginary * self.cos + real * self.sin)
+        turned = (real * cos - imaginary * sin, imaginary * cos + real * sin)
         return torch.cat([*(part.to(x.dtype) for part in turned), rest], -1)

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
+from lozenge.model.attention import Attend
 from lozenge.model.config import Config
 from lozenge.model.packing import PackedBatch
 
 
-class ReferenceAttention:
+class ReferenceAttention(Attend):
     name = "reference"
 
     def __init__(self, batch: PackedBatch, config: Config, rotary_frequencies: Tensor) -> None:

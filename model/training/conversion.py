@@ -143,7 +143,7 @@ class _Refit:
 
 
 def _assign(projection: Projection, weight: Tensor, bias: Tensor) -> None:
-    projection.weight, projection.bias = nn.Parameter(weight), nn.Parameter(bias)
+    projection.weight, projection.bias = nn.Parameter(weight.cpu()), nn.Parameter(bias.cpu())
 
 
 def _choose_heads(block: Block, heads: Tensor) -> None:

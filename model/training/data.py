@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from lozenge.model.alphabet import MASK, STANDARD_TOKENS, Tokens, encode, with_ends
 from lozenge.model.errors import InputError
-from lozenge.model.packing import PackedBatch, Segment
+from lozenge.model.packing import PackedBatch, Segment, filled_up
 from lozenge.model.proteins import Protein
 
 MASK_RATE = 0.15
@@ -40,7 +40,7 @@ class Corpus:
 class MaskedBatch:
     inputs: PackedBatch
     originals: NDArray[np.int64]  # the tokens before masking
-    scored: NDArray[np.bool_]  # where the loss counts
+    scored: NDArray[np.int64]  # the indices at which the loss counts
 
     def banded(self, band: int, share: float, random: np.random.Generator) -> PackedBatch:
         """The inputs, with a share of the segments that a band would affect put under one."""
@@ -78,9 +78,9 @@ class BatchStream:
             room -= length + 2
         originals, inputs, scored = zip(*examples, strict=True)
         return MaskedBatch(
-            PackedBatch([Segment(tokens) for tokens in inputs]),
+            PackedBatch(filled_up([Segment(tokens) for tokens in inputs], self.tokens)),
             np.concatenate(originals).astype(np.int64),
-            np.concatenate(scored),
+            np.flatnonzero(np.concatenate(scored)),
         )
 
     def _next_protein(self) -> Tokens:

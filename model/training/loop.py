@@ -37,6 +37,7 @@ STATE_FILE = "training-state.pt"
 LOG_FILE = "metrics.jsonl"
 # Settings that may differ when a run is resumed.
 _ADJUSTABLE = {"steps", "decay_share", "save_every_seconds", "storage"}
+_MODELS = ("start", "teacher", "larger_teacher")
 
 
 def train(recipe: Recipe, corpus: Corpus, folder: Path, device: str = "auto") -> None:
@@ -85,11 +86,15 @@ class _Run:
             self.step, self.tokens, self.log_bytes, self.stream.cursor = state["progress"]
         self.objective: nn.Module = MaskedModelling(self.network)
         if recipe.teacher:
-            teacher = load(recipe.teacher, device=str(device), precision="auto" if self.bf16 else "fp32")
+            teachers = [
+                load(name, device=str(device), precision="auto" if self.bf16 else "fp32")
+                for name in (recipe.teacher, recipe.larger_teacher)
+                if name
+            ]
             self.objective = (
-                AttentionMatching(self.network, teacher)
+                AttentionMatching(self.network, teachers[0])
                 if recipe.match_attention
-                else Distillation(self.network, teacher, recipe)
+                else Distillation(self.network, teachers, recipe)
             )
         if self.several:
             self.objective = DistributedDataParallel(self.objective)
@@ -99,7 +104,7 @@ class _Run:
             key: value for key, value in dataclasses.asdict(self.recipe).items() if key not in _ADJUSTABLE
         }
         # By name, so that a run can be moved, or resumed from another working folder.
-        settings |= {key: Path(settings[key]).name for key in ("start", "teacher")}
+        settings |= {key: Path(settings[key]).name for key in _MODELS}
         return settings | {"the training sequences": self.corpus.digest}
 
     def _saved_state(self) -> dict[str, Any] | None:
@@ -156,6 +161,7 @@ class _Run:
                     draft,
                     tokens=recipe.conversion_tokens,
                     device=self.device,
+                    heads=recipe.heads or None if attention_from or not recipe.matching else None,
                     seed=recipe.seed,
                     attention_from=start,
                 )
@@ -234,9 +240,7 @@ class _Run:
 
     def _save_model(self) -> None:
         settings = dataclasses.asdict(self.recipe)
-        settings |= {
-            key: Path(settings[key]).name for key in ("start", "teacher") if Path(settings[key]).exists()
-        }
+        settings |= {key: Path(settings[key]).name for key in _MODELS if Path(settings[key]).exists()}
         origin = {"recipe": settings, "tokens": self.tokens, "corpus_sha256": self.corpus.digest}
         draft = self.folder / ".model.partial"
         remove(draft)

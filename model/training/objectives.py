@@ -15,6 +15,8 @@ from lozenge.model.network import Block, Network
 from lozenge.model.packing import PackedBatch
 from lozenge.model.training.data import MaskedBatch
 from lozenge.model.training.recipe import Recipe
+from lozenge.model.training.regression import Regression
+from lozenge.model.transfers import upload
 
 Figures = dict[str, Tensor]
 
@@ -23,7 +25,7 @@ COMPARED_LAYER_STEP = 3
 
 def _masked_figures(logits: Tensor, batch: MaskedBatch) -> Figures:
     """`logits` has a row for each scored position."""
-    truth = torch.from_numpy(batch.originals[batch.scored]).to(logits.device)
+    truth = upload(batch.originals[batch.scored], logits.device)
     scored = max(len(truth), 1)
     return {
         "masked_loss": functional.cross_entropy(logits.float(), truth, reduction="sum") / scored,
@@ -38,22 +40,19 @@ class MaskedModelling(nn.Module):
 
     def forward(self, batch: MaskedBatch, inputs: PackedBatch) -> tuple[Tensor, Figures]:
         states = self.network(inputs)
-        figures = _masked_figures(
-            self.network.head(states[torch.from_numpy(batch.scored).to(states.device)]), batch
-        )
+        figures = _masked_figures(self.network.head(states[upload(batch.scored, states.device)]), batch)
         return figures["masked_loss"], figures
 
 
 class Distillation(nn.Module):
-    """The teacher's output at every position and, where the two have one shape, its states too."""
+    """The teacher's output at every position, and its states. A larger teacher's output takes precedence."""
 
-    def __init__(self, network: Network, teacher: Engine, recipe: Recipe) -> None:
+    def __init__(self, network: Network, teachers: list[Engine], recipe: Recipe) -> None:
         super().__init__()
-        self.network, self.teacher, self.recipe = network, teacher, recipe
+        self.network, self.teachers, self.recipe = network, teachers, recipe
         last = network.config.layers
-        alike = _shape(network.config) == _shape(teacher.config)
+        alike = _shape(network.config) == _shape(teachers[0].config)
         self.inner_layers = range(COMPARED_LAYER_STEP, last, COMPARED_LAYER_STEP) if alike else range(0)
-        self.same_width = network.config.hidden_size == teacher.config.hidden_size
 
     def _states(self, network: Network, inputs: PackedBatch) -> tuple[list[Tensor], Tensor]:
         inner = []
@@ -63,30 +62,32 @@ class Distillation(nn.Module):
         return inner, state
 
     def forward(self, batch: MaskedBatch, inputs: PackedBatch) -> tuple[Tensor, Figures]:
-        device = self.teacher.device
-        # The teacher reads with no band: a banded student learns what the whole example implies.
+        recipe, device = self.recipe, self.teachers[0].device
+        # A teacher reads with no band: a banded student learns what the whole example implies.
         with _as_teacher(device):
-            their_inner, their_last = self._states(self.teacher.network, batch.inputs)
-            target = self.teacher.network.head(their_last).log_softmax(1)
+            their_inner, their_last = self._states(self.teachers[0].network, batch.inputs)
+            lasts = [their_last, *(each.network(batch.inputs) for each in self.teachers[1:])]
+            target = self.teachers[-1].network.head(lasts[-1]).log_softmax(1)
         inner, last = self._states(self.network, inputs)
         with torch.autocast(device.type, enabled=False):
             logits = self.network.head(last)
-            scored = torch.from_numpy(batch.scored).to(device)
-            weights = torch.where(scored, self.recipe.masked_weight, 1.0)
+            scored = upload(batch.scored, device)
+            weights = logits.new_ones(len(logits)).index_fill_(0, scored, recipe.masked_weight)
             divergence = functional.kl_div(
                 logits.log_softmax(1), target, reduction="none", log_target=True
             ).sum(1)
-            figures = _masked_figures(logits[scored], batch)
-            figures["masked_divergence"] = divergence[scored].sum() / scored.sum().clamp(min=1)
+            figures = _masked_figures(logits.detach()[scored], batch)
+            figures["masked_divergence"] = divergence[scored].sum() / max(len(scored), 1)
             loss = (divergence * weights).sum() / weights.sum()
-            if self.same_width:
-                figures["last_state_error"] = _relative_error(last, their_last)
-                loss = loss + self.recipe.last_state_weight * figures["last_state_error"]
+            for name, theirs in zip(("last_state", "larger_state"), lasts, strict=False):
+                ours = last if last.shape == theirs.shape else _mapped_onto(last, theirs)
+                figures[f"{name}_error"] = _relative_error(ours, theirs)
+                loss = loss + getattr(recipe, f"{name}_weight") * figures[f"{name}_error"]
             if inner:
                 figures["inner_state_error"] = torch.stack(
                     list(map(_relative_error, inner, their_inner))
                 ).mean()
-                loss = loss + self.recipe.inner_state_weight * figures["inner_state_error"]
+                loss = loss + recipe.inner_state_weight * figures["inner_state_error"]
         return loss, figures
 
 
@@ -132,3 +133,12 @@ def _shape(config: Config) -> tuple[int, int]:
 def _relative_error(ours: Tensor, theirs: Tensor) -> Tensor:
     """Against the variance: a few features hold large constants, which are no trouble to match."""
     return functional.mse_loss(ours, theirs) / (theirs - theirs.mean(0)).square().mean()
+
+
+def _mapped_onto(ours: Tensor, theirs: Tensor) -> Tensor:
+    """By the linear map that fits this batch best. At a best fit the map's own gradient is zero."""
+    with torch.no_grad():
+        fit = Regression(ours.shape[1], theirs.shape[1], ours.device)
+        fit.observe(ours, theirs)
+        weight, bias = fit.solve()
+    return functional.linear(ours, weight, bias)

@@ -66,14 +66,15 @@ class Optimiser:
     def step(self, step: int) -> float:
         """Apply and clear the gradients, and return their norm."""
         norm = nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM)
-        if not norm.isfinite():
-            raise NonFiniteError(
-                f"the gradient is not finite at step {step + 1}; lower muon_rate and adamw_rate"
-            )
         for optimiser, rate in ((self.muon, self.recipe.muon_rate), (self.adamw, self.recipe.adamw_rate)):
             optimiser.param_groups[0]["lr"] = rate * self.recipe.rate_factor(step)
             optimiser.step()
             optimiser.zero_grad()
+        # Read last, so that a GPU has the whole step queued before the host waits.
+        if not norm.isfinite():
+            raise NonFiniteError(
+                f"the gradient is not finite at step {step + 1}; lower muon_rate and adamw_rate"
+            )
         return norm.item()
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,8 +1,11 @@
 """Ridge regression from running sums, so that memory does not grow with the calibration text."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from lozenge.model.transfers import upload
 
 RIDGE = 1e-3  # of the Gram matrix's mean diagonal
 
@@ -26,7 +29,7 @@ class Regression:
 
     def _system(self, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         size = len(self._sums)
-        kept = torch.cat([columns, columns.new_tensor([size - 1])]).to(self._sums.device)
+        kept = upload(np.append(columns.numpy(), size - 1), self._sums.device)
         gram, cross = self._sums[kept[:, None], kept].double(), self._sums[kept, size:].double()
         penalty = RIDGE * gram.diagonal().mean()
         gram.diagonal().add_(penalty)
@@ -39,7 +42,7 @@ class Regression:
         gram, cross, penalty = self._system(torch.arange(len(self._sums) - 1) if columns is None else columns)
         if toward is not None:
             cross += penalty * torch.cat([toward[0].T, toward[1][None]]).to(cross)
-        solution = torch.linalg.solve(gram, cross).float().cpu()
+        solution = torch.linalg.solve_ex(gram, cross).result.float()
         return solution[:-1].T.contiguous(), solution[-1]
 
     def removal_costs(self, groups: Tensor) -> Tensor:

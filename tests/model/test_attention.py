@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask
 
 from lozenge.model.attention.cpu import CpuAttention
-from lozenge.model.attention.flex import BLOCK, FlexAttention, block_mask, padded_intervals
+from lozenge.model.attention.flex import BLOCK, FlexAttention
 from lozenge.model.attention.reference import ReferenceAttention
 from lozenge.model.packing import PackedBatch, Segment
 from support import tiny_config
@@ -119,7 +119,7 @@ def block_sets(counts, indices):
 @given(LAYOUTS, st.sampled_from(KINDS))
 def test_block_tables_equal_those_of_create_block_mask(layout, kind):
     config, batch = tiny_config(attention=kind), batch_of(layout)
-    ours = block_mask(padded_intervals(batch, config), config.heads, torch.device("cpu"), backward=True)
+    ours = FlexAttention(batch, config, torch.ones(8)).mask()
     total = ours.seq_lengths[0]
     pieces = [*layout, *[(1, None)] * (total - len(batch))]
     document = torch.cat([torch.full((length,), n) for n, (length, _) in enumerate(pieces)])
@@ -147,7 +147,8 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @torch.no_grad()
 def test_compiled_flex_equals_reference_and_never_recompiles(device, need):
     need(shutil.which("c++"), "a C++ compiler")
-    assert_matches_reference(FlexAttention, *case("dual_triangle", device=device), 1e-4)
+    for kind in KINDS[:2]:
+        assert_matches_reference(FlexAttention, *case(kind, device=device), 1e-4)
     layouts = [
         [(3, None)],
         [(128, None)],

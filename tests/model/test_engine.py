@@ -68,8 +68,22 @@ def test_a_warm_gpu_engine_never_recompiles(small):
     engine = load(device="cuda")
     engine.warm_up()
     with torch.compiler.set_stance("fail_on_recompile"):
-        for sequences in (["M"], SEQUENCES, [protein(3000)]):
+        # A size that comes again is replayed from a graph, here with other proteins and other cuts.
+        small_batches = [["M"], [protein(200)], [protein(9, n) for n in range(20)], [protein(300)], ["MK"]]
+        for sequences in (*small_batches, [protein(310)], SEQUENCES, [protein(3000)]):
             assert agreement(rows(engine, sequences), rows(small, sequences))[0] > 0.9999
+
+
+@pytest.mark.gpu
+def test_batches_in_flight_on_a_gpu_keep_their_own_rows(small):
+    engine = load(device="cuda", max_batch_tokens=512)
+    sequences = [protein(40 + 7 * n, n) for n in range(30)]
+    for pooling in ("none", "mean", "max", "cls"):
+        found, expected = (
+            np.vstack([e.embedding for e in each.embed(sequences, pooling)]) for each in (engine, small)
+        )
+        assert agreement(found, expected)[1] > 0.998
+    np.testing.assert_allclose(engine.score(UBIQUITIN).scores, small.score(UBIQUITIN).scores, atol=0.05)
 
 
 def test_pooling_is_over_residues_only(tiny):
@@ -119,8 +133,9 @@ def test_mistakes_are_named(tiny, call, words):
         call(tiny)
 
 
-def test_a_non_finite_value_is_never_returned(tiny_folder):
-    engine = load(tiny_folder, device="cpu")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_non_finite_value_is_never_returned(tiny_folder, device):
+    engine = load(tiny_folder, device=device)
     engine.network.embedder.tokens[4] = torch.inf  # leucine
     assert np.isfinite(engine.embed("MKT").embedding).all()
     with pytest.raises(NonFiniteError, match="bad"):

@@ -63,10 +63,12 @@ def test_masking_is_15_percent_and_80_10_10():
     batch = next(BatchStream(Corpus(as_proteins(protein(500, n) for n in range(20))), 200_000, 254, seed=0))
     inputs, originals = batch.inputs.tokens[batch.scored], batch.originals[batch.scored]
     assert batch.inputs.lengths.max() == 256
-    assert batch.scored.mean() == pytest.approx(0.15, abs=0.005)
+    assert len(batch.scored) / len(batch.inputs) == pytest.approx(0.15, abs=0.005)
     assert (inputs == MASK).mean() == pytest.approx(0.8, abs=0.01)
     assert (inputs == originals).mean() == pytest.approx(0.105, abs=0.01)
-    assert (batch.inputs.tokens == batch.originals)[~batch.scored].all()
+    assert set(np.flatnonzero(batch.inputs.tokens[: len(batch.originals)] != batch.originals)) <= set(
+        batch.scored
+    )
 
 
 def test_training_from_scratch_learns_and_is_served(run, tmp_path):

@@ -44,7 +44,7 @@ class Bench:
 @pytest.fixture
 def bench(tiny_folder, monkeypatch):
     # So that a batch's size says exactly which requests are in it.
-    monkeypatch.setattr("lozenge.model.engine.rounded_up", lambda segments: segments)
+    monkeypatch.setattr("lozenge.model.runner.filled_up", lambda segments, size: segments)
     bench = Bench(tiny_folder)
     yield bench
     bench.open.set()
