@@ -7,29 +7,53 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import httpx
 
+from lozenge.model.alphabet import STANDARD_RESIDUES
 from lozenge.server.formats.fasta import read_fasta
 
 LOZENGE = [sys.executable, "-m", "lozenge.server.cli"]
+ATTENTIONS = ("dual_triangle", "bidirectional", "causal")
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
-def sample(fasta: Path, residues: int, longest: int = 1022, seed: int = 0) -> list[str]:
-    """Distinct sequences in random order, so that no cache and no sorted file flatters anyone."""
-    sequences = sorted({each.sequence for each in read_fasta(fasta) if each.length <= longest})
-    random.Random(seed).shuffle(sequences)
-    chosen = []
-    while sequences and residues > 0:
-        chosen.append(sequences.pop())
-        residues -= len(chosen[-1])
-    return chosen
+def made_up_proteins(count: int, length: int | None = None) -> list[str]:
+    """Without a `length`, theirs are spread like a bacterium's."""
+    generator = random.Random(count)
+    lengths = (length or round(generator.lognormvariate(5.55, 0.62)) for _ in range(count))
+    return ["M" + "".join(generator.choices(STANDARD_RESIDUES, k=each - 1)) for each in lengths]
+
+
+def samples(fasta: Path | None, sizes: Sequence[int], longest: int = 1022) -> list[list[str]]:
+    """Sets of about `sizes` residues in random order. None repeats a sequence, so no cache flatters anyone."""
+    found = (
+        (each.sequence for each in read_fasta(fasta)) if fasta else made_up_proteins(sum(sizes) // 100 + 50)
+    )
+    sequences = sorted({each for each in found if len(each) <= longest})
+    random.Random(0).shuffle(sequences)
+    sets: list[list[str]] = []
+    for residues in sizes:
+        sets.append([])
+        while residues > 0:
+            if not sequences:
+                sys.exit(f"{fasta} has fewer than {sum(sizes):,} residues to give; ask for fewer")
+            sets[-1].append(sequences.pop())
+            residues -= len(sets[-1][-1])
+    return sets
+
+
+def timed(function: Callable[..., object], *arguments: object) -> float:
+    started = time.perf_counter()
+    result = function(*arguments)
+    seconds = time.perf_counter() - started
+    del result  # only now, as a caller would
+    return seconds
 
 
 def as_fasta(sequences: Sequence[str]) -> str:
@@ -43,6 +67,18 @@ def print_row(*cells: object) -> None:
 def print_header(*cells: object) -> None:
     print_row(*cells)
     print("|---" * len(cells) + "|")
+
+
+def spread(values: Sequence[float], digits: int) -> str:
+    """The mean, and the range over seeds."""
+    return f"{sum(values) / len(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def shape_for(attention: str, layers: int, hidden_size: int, heads: int) -> dict[str, str | int]:
+    """Networks with equally many weights: under dual-triangle attention each head is cut in two."""
+    heads *= 2 if attention == "dual_triangle" else 1
+    sizes = {"layers": layers, "hidden_size": hidden_size, "ffn_size": 4 * hidden_size}
+    return {"attention": attention, **sizes, "heads": heads, "head_width": hidden_size // heads}
 
 
 def memory_mib(pid: int, kind: str = "VmRSS") -> float:

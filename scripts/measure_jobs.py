@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import h5py
 import httpx
 import numpy as np
-from harness import LOZENGE, as_fasta, memory_mib, print_header, print_row, sample, serving
+from harness import LOZENGE, as_fasta, memory_mib, print_header, print_row, samples, serving
 
 from lozenge.model import load
 from lozenge.model.alphabet import STANDARD_RESIDUES
@@ -23,7 +23,7 @@ from lozenge.server.client import Client
 
 def kills(arguments: argparse.Namespace, folder: Path) -> None:
     """Kill one run 20 times at random moments, and compare its output with an undisturbed run's."""
-    (folder / "in.fasta").write_text(as_fasta(sample(arguments.fasta, arguments.residues)))
+    (folder / "in.fasta").write_text(as_fasta(samples(arguments.fasta, [arguments.residues])[0]))
     command = [*LOZENGE, "embed", str(folder / "in.fasta"), "--model", arguments.model, "-o"]
     subprocess.run([*command, folder / "whole.h5"], check=True, stderr=subprocess.DEVNULL)
     moments, output = random.Random(0), folder / "killed.h5"
@@ -90,7 +90,7 @@ def memory(arguments: argparse.Namespace, folder: Path) -> None:
 
 def speed(arguments: argparse.Namespace, folder: Path) -> None:
     """A server's job, from upload to finished file, against the engine alone. They take turns."""
-    sequences, engine = sample(arguments.fasta, arguments.residues), load(arguments.model)
+    sequences, engine = samples(arguments.fasta, [arguments.residues])[0], load(arguments.model)
     (folder / "in.fasta").write_text(as_fasta(sequences))
     engine.warm_up()
     residues = sum(map(len, sequences))
@@ -113,8 +113,8 @@ def speed(arguments: argparse.Namespace, folder: Path) -> None:
 
 def latency(arguments: argparse.Namespace, folder: Path) -> None:
     """A short request's time on an idle server, and while a job runs."""
-    short, pauses = max(sample(arguments.fasta, 50_000, longest=100), key=len), random.Random(0)
-    (folder / "in.fasta").write_text(as_fasta(sample(arguments.fasta, 10**6, longest=10**6)))
+    short, pauses = max(samples(arguments.fasta, [20_000], longest=100)[0], key=len), random.Random(0)
+    (folder / "in.fasta").write_text(as_fasta(samples(arguments.fasta, [10**6], longest=10**6)[0]))
     with (
         serving("--model", arguments.model) as (url, _),
         Client(url) as client,

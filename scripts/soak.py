@@ -12,7 +12,7 @@ from typing import Any
 
 import httpx
 import numpy as np
-from harness import memory_mib, sample, serving
+from harness import memory_mib, samples, serving
 
 from lozenge.model import load
 from lozenge.model.oracles import agreement
@@ -92,7 +92,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=256)
     parser.add_argument("--seconds", type=float, default=600)
     arguments = parser.parse_args()
-    sequences, engine = sample(arguments.fasta, 60_000), load(arguments.model)
+    sequences, engine = samples(arguments.fasta, [60_000])[0], load(arguments.model)
     engine.warm_up()
     started = time.monotonic()
     expected = {
