@@ -1,14 +1,18 @@
 """Stand-ins for `Projection` and `Norm` that run inference faster on a CPU."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from lozenge.model.checkpoint import quantise_rows
-from lozenge.model.kernels import rows
-from lozenge.model.kernels.bridge import as_array
-from lozenge.model.kernels.simd import LANES
+from lozenge.model.kernels import projection, rows
+from lozenge.model.kernels.bridge import as_array, share_threads
+from lozenge.model.kernels.vectors import LANES, ROWS
+from lozenge.model.kernels.whole_numbers import PAIRS_TERMS, RUN
 from lozenge.model.network import NORM_EPSILON, Norm, Projection
+
+# A thread's piece of a product. Its weights stay in the level 2 cache.
+PIECE_BYTES, PIECE_ROWS = 384 * 1024, 64
 
 
 def _added(y: Tensor, residual: Tensor | None) -> Tensor:
@@ -27,12 +31,12 @@ class PackedProjection(nn.Module):
     speed of `functional.linear`, which goes to MKL.
     """
 
-    def __init__(self, projection: Projection, dtype: torch.dtype) -> None:
+    def __init__(self, source: Projection, dtype: torch.dtype) -> None:
         super().__init__()
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(projection.weight.detach().to(dtype), None)
-        self.bias = projection.bias.detach().to(dtype)
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(source.weight.detach().to(dtype), None)
+        self.bias = source.bias.detach().to(dtype)
         self.activation: tuple[str, list[float], str] = (
-            ("gelu", [], "none") if projection.gelu else ("none", [], "")
+            ("gelu", [], "none") if source.gelu else ("none", [], "")
         )
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -42,20 +46,51 @@ class PackedProjection(nn.Module):
         )
 
 
-class Int8Projection(nn.Module):
-    def __init__(self, projection: Projection) -> None:
+class WholeProjection(nn.Module):
+    """A product in int16 or int8, with the bias, GELU and residual sum fused in. Its own results are bf16."""
+
+    def __init__(self, source: Projection, dtype: torch.dtype) -> None:
         super().__init__()
-        self.weight, self.scales = quantise_rows(projection.weight.detach())
-        self.bias = projection.bias.detach()
-        self.gelu = projection.gelu
+        weight = source.weight.detach()
+        columns, features = weight.shape
+        self.bias, self.gelu = as_array(source.bias), source.gelu
+        self.dtype: type[np.integer] = np.int16 if dtype == torch.int16 else np.uint8
+        self.trios = features // (3 * RUN) if dtype == torch.int16 and PAIRS_TERMS else 0
+        if dtype == torch.int16:
+            tiles, scales, terms = self._quantised(weight)
+            values = tiles.swapaxes(1, 2).reshape(columns, features)
+        else:
+            values, scales = map(as_array, quantise_rows(weight))
+            terms = values.sum(1, dtype=np.int32)
+        words = torch.from_numpy(values).view(torch.int32).unflatten(0, (-1, LANES)).mT
+        order, paired = np.arange(words.shape[1]), self.trios * 3 * RUN // 2
+        order[:paired] = order[:paired].reshape(-1, 3, RUN // 2).mT.flatten()
+        panels = words.index_select(1, torch.from_numpy(order))
+        self.weights = as_array(panels), scales, terms
+        self.piece_columns = max(PIECE_BYTES // panels[0].nbytes, 1) * LANES
+
+    def _quantised(self, x: Tensor) -> projection.Quantised:
+        values = np.empty((-(-len(x) // ROWS), x.shape[1] // RUN, ROWS, RUN), self.dtype)
+        quantised = values, np.empty(len(x), np.float32), np.empty(len(values) * ROWS, np.int32)
+        projection.quantise(as_array(x.contiguous()), *quantised, self.trios)
+        return quantised
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        quantised, token_scales = torch.empty(x.shape, dtype=torch.int8), torch.empty(len(x))
-        rows.quantise(*map(as_array, (x.contiguous(), quantised, token_scales)))
-        products = torch._int_mm(quantised, self.weight.T)
-        y = torch.empty(products.shape)
-        rows.dequantise(*map(as_array, (products, token_scales, self.scales, self.bias, y)))
-        return _added(functional.gelu(y) if self.gelu else y, residual)
+        out = torch.empty(len(x), len(self.bias), dtype=torch.bfloat16) if residual is None else residual
+        threads = share_threads()
+        projection.project(
+            *self._quantised(x),
+            *self.weights,
+            self.bias,
+            as_array(out),
+            self.trios,
+            self.gelu,
+            PIECE_ROWS,
+            self.piece_columns,
+            np.zeros(1, np.int64),
+            torch.empty(threads, 2 * ROWS * LANES).numpy(),
+        )
+        return out
 
 
 class FusedNorm(nn.Module):
@@ -76,11 +111,13 @@ def stand_in(module: nn.Module, dtype: torch.dtype) -> nn.Module | None:
     if dtype == torch.float16:
         return None
     if isinstance(module, Norm):
-        stored = torch.float32 if dtype == torch.int8 else dtype
+        stored = dtype if dtype.is_floating_point else torch.float32
         return None if len(module.weight) % LANES else FusedNorm(module, stored)
     assert isinstance(module, Projection)
-    if dtype == torch.int8:
-        return Int8Projection(module)
+    if not dtype.is_floating_point:
+        if not any(size % RUN for size in module.weight.shape):
+            return WholeProjection(module, dtype)
+        dtype = torch.float32
     # Arm builds of oneDNN choose layouts in their own way, and `functional.linear` already uses them.
     x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
     if x86 and (dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()):

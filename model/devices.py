@@ -7,7 +7,13 @@ from lozenge.model.errors import InputError
 from lozenge.model.network import Block, Projection
 from lozenge.model.options import Precision, check_choice
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.int8}
+DTYPES = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "int16": torch.int16,
+    "int8": torch.int8,
+}
 GPU_BATCH_TOKENS = 16_384
 BATCH_TOKENS_PER_THREAD = 1024
 
@@ -29,19 +35,26 @@ def choose_device(name: str) -> torch.device:
 def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    from lozenge.model.kernels.simd import HAS_BF16_DOT
+    from lozenge.model.kernels.vectors import HAS_BF16_DOT
 
     return HAS_BF16_DOT and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def choose_precision(precision: Precision, device: torch.device) -> Precision:
     check_choice("precision", precision, Precision)
-    if precision == "int8" and device.type != "cpu":
-        raise InputError("int8 runs on the CPU only; use fp16 on a GPU")
-    if precision != "auto":
+    if device.type == "cuda":
+        if precision.startswith("int"):
+            raise InputError(f"{precision} runs on the CPU only; use fp16 on a GPU")
+        # fp16 is as fast as bf16 and has three more bits.
+        return "fp16" if precision == "auto" else precision
+    from lozenge.model.kernels.vectors import FEATURES, HAS_WHOLE_DOT
+
+    # Without an instruction for it, int8 would be less exact than the default and no faster.
+    if precision != "auto" and (precision != "int8" or HAS_WHOLE_DOT):
         return precision
-    # On a GPU fp16 is as fast as bf16 and has three more bits.
-    return "fp16" if device.type == "cuda" else "bf16" if has_fast_bf16(device) else "fp32"
+    if "+amx-bf16" in FEATURES and has_fast_bf16(device):
+        return "bf16"
+    return "int16" if "+avx2" in FEATURES else "fp32"
 
 
 def batch_tokens_for(device: torch.device) -> int:
@@ -62,5 +75,5 @@ def tune_block(block: Block, device: torch.device, precision: Precision) -> None
             faster = stand_in(module, dtype)
         if faster is not None:
             setattr(block, name, faster)
-        elif isinstance(module, Projection):
+        elif isinstance(module, Projection) and dtype.is_floating_point:
             module.to(dtype)

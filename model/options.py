@@ -5,7 +5,7 @@ from typing import Literal, get_args
 from lozenge.model.errors import InputError
 
 Pooling = Literal["none", "mean", "max", "cls"]
-Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
+Precision = Literal["auto", "fp32", "bf16", "fp16", "int16", "int8"]
 LongMethod = Literal["auto", "band", "windows", "full"]
 Storage = Literal["fp32", "fp16", "int8"]
 KeyKind = Literal["id", "accession", "md5", "sha256", "header"]

@@ -13,7 +13,8 @@ from lozenge.model.config import Config
 from lozenge.model.kernels.attention import attend, forward_scratch
 from lozenge.model.kernels.attention_backward import attend_backward, backward_scratch
 from lozenge.model.kernels.bridge import as_array, share_threads
-from lozenge.model.kernels.simd import HAS_BF16_DOT, LANES, STRIP
+from lozenge.model.kernels.simd import STRIP
+from lozenge.model.kernels.vectors import HAS_BF16_DOT, LANES
 from lozenge.model.packing import PackedBatch
 
 # Queries in one piece of work. The keys and values that a banded span sees then stay in the cache.

@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 
 from lozenge.model.kernels.compiling import kernel, step
 from lozenge.model.kernels.simd import (
-    LANES,
-    Pointer,
     address,
     exp2,
     load,
@@ -35,6 +33,7 @@ from lozenge.model.kernels.tiles import (
     scale_tile,
     write_tile,
 )
+from lozenge.model.kernels.vectors import LANES, Pointer
 
 LOG2_E = math.log2(math.e)
 

@@ -8,16 +8,7 @@ from numpy.typing import NDArray
 
 from lozenge.model.kernels.attention import LOG2_E, Layout, Place, locate
 from lozenge.model.kernels.compiling import kernel, step
-from lozenge.model.kernels.simd import (
-    LANES,
-    Pointer,
-    address,
-    exp2,
-    load,
-    splat,
-    store,
-    take_ticket,
-)
+from lozenge.model.kernels.simd import address, exp2, load, splat, store, take_ticket
 from lozenge.model.kernels.tiles import (
     clear_tile,
     compare,
@@ -30,6 +21,7 @@ from lozenge.model.kernels.tiles import (
     scale_tile,
     write_tile,
 )
+from lozenge.model.kernels.vectors import LANES, Pointer
 
 SQUARE = LANES * LANES
 

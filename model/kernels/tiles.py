@@ -5,11 +5,7 @@ With tokens in the lanes, a softmax needs no sum across lanes, and any head widt
 
 from lozenge.model.kernels.compiling import inlined_step, step
 from lozenge.model.kernels.simd import (
-    LANES,
-    ROWS,
     STRIP,
-    Pointer,
-    Vector,
     keep_between,
     load,
     multiply_rows,
@@ -20,6 +16,7 @@ from lozenge.model.kernels.simd import (
     transpose_in,
     transpose_out,
 )
+from lozenge.model.kernels.vectors import LANES, ROWS, Pointer, Vector
 
 HIDDEN_SCORE = -1e30
 
