@@ -11,8 +11,8 @@ from lozenge.model.kernels.vectors import LANES, ROWS
 from lozenge.model.kernels.whole_numbers import PAIRS_TERMS, RUN
 from lozenge.model.network import NORM_EPSILON, Norm, Projection
 
-# A thread's piece of a product. Its weights stay in the level 2 cache.
-PIECE_BYTES, PIECE_ROWS = 384 * 1024, 64
+# A thread holds a block of rows in its level 2 cache while all the weights pass by.
+BLOCK_BYTES, LEAST_BLOCK_ROWS = 256 * 1024, 128
 
 
 def _added(y: Tensor, residual: Tensor | None) -> Tensor:
@@ -54,11 +54,13 @@ class WholeProjection(nn.Module):
         weight = source.weight.detach()
         columns, features = weight.shape
         self.bias, self.gelu = as_array(source.bias), source.gelu
-        self.dtype: type[np.integer] = np.int16 if dtype == torch.int16 else np.uint8
+        self.dtype = torch.int16 if dtype == torch.int16 else torch.uint8
         self.trios = features // (3 * RUN) if dtype == torch.int16 and PAIRS_TERMS else 0
         if dtype == torch.int16:
-            tiles, scales, terms = self._quantised(weight)
-            values = tiles.swapaxes(1, 2).reshape(columns, features)
+            tiles = np.empty((columns // LANES, LANES // ROWS, features // RUN, ROWS, RUN), np.int16)
+            scales, terms = np.empty(columns, np.float32), np.empty(columns, np.int32)
+            projection.quantise_weights(as_array(weight), tiles, scales, terms, self.trios)
+            values = tiles.swapaxes(2, 3).reshape(columns, features)
         else:
             values, scales = map(as_array, quantise_rows(weight))
             terms = values.sum(1, dtype=np.int32)
@@ -67,28 +69,28 @@ class WholeProjection(nn.Module):
         order[:paired] = order[:paired].reshape(-1, 3, RUN // 2).mT.flatten()
         panels = words.index_select(1, torch.from_numpy(order))
         self.weights = as_array(panels), scales, terms
-        self.piece_columns = max(PIECE_BYTES // panels[0].nbytes, 1) * LANES
-
-    def _quantised(self, x: Tensor) -> projection.Quantised:
-        values = np.empty((-(-len(x) // ROWS), x.shape[1] // RUN, ROWS, RUN), self.dtype)
-        quantised = values, np.empty(len(x), np.float32), np.empty(len(values) * ROWS, np.int32)
-        projection.quantise(as_array(x.contiguous()), *quantised, self.trios)
-        return quantised
+        self.block_rows = max(BLOCK_BYTES // (features * dtype.itemsize) // ROWS * ROWS, LEAST_BLOCK_ROWS)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         out = torch.empty(len(x), len(self.bias), dtype=torch.bfloat16) if residual is None else residual
         threads = share_threads()
+        # With few rows, threads divide the columns too, and each reads less of the weights.
+        column_parts = next(
+            parts
+            for parts in range(1, threads + 1)
+            if threads % parts == 0 and (len(x) * parts >= threads * LEAST_BLOCK_ROWS or parts == threads)
+        )
         projection.project(
-            *self._quantised(x),
+            as_array(x.contiguous()),
             *self.weights,
             self.bias,
             as_array(out),
             self.trios,
             self.gelu,
-            PIECE_ROWS,
-            self.piece_columns,
-            np.zeros(1, np.int64),
-            torch.empty(threads, 2 * ROWS * LANES).numpy(),
+            column_parts,
+            torch.empty(threads, self.block_rows * x.shape[1], dtype=self.dtype).numpy(),
+            torch.empty(threads, ROWS * LANES + 2 * self.block_rows).numpy(),
+            np.empty((threads, self.block_rows), np.int32),
         )
         return out
 

@@ -17,7 +17,6 @@ from lozenge.model.kernels.simd import (
     prefetch,
     splat,
     store,
-    take_ticket,
 )
 from lozenge.model.kernels.vectors import LANES, ROWS, Pointer
 from lozenge.model.kernels.whole_numbers import RUN, multiply_whole, paired_term, store_whole
@@ -44,14 +43,13 @@ def _extremes(source: Pointer, width: int) -> tuple[float, float, float]:
     return largest_lane(below), largest_lane(above), np.sqrt(add_lanes(squares))
 
 
-@kernel
-def quantise(
-    x: NDArray[Any], values: NDArray[Any], scales: NDArray[np.float32], terms: NDArray[np.int32], trios: int
-) -> None:
+@step
+def _quantise(x: NDArray[Any], into: Quantised, trios: int) -> None:
     """To int16, or to unsigned bytes around a zero of the row's own."""
-    rows, width = x.shape
-    for row in prange(rows):
-        source, target = address(x) + np.int64(row) * width, address(values[row // ROWS, 0, row % ROWS])
+    (rows, width), (values, scales, terms) = x.shape, into
+    for row in range(rows):
+        source = address(x) + row * width
+        target = address(values) + (row // ROWS * ROWS * width + row % ROWS * RUN)
         below, above, norm = _extremes(source, width)
         if values.itemsize == 1:
             scale = (below + above) / BYTE_STEPS + 0 * norm + 1e-30
@@ -64,35 +62,54 @@ def quantise(
         scales[row], terms[row] = scale, paired_term(target, trios) if trios else np.int32(zero)
 
 
+@kernel
+def quantise_weights(
+    weight: NDArray[np.float32],
+    values: NDArray[np.int16],  # [panel, tile, run, ROWS, RUN]
+    scales: NDArray[np.float32],
+    terms: NDArray[np.int32],
+    trios: int,
+) -> None:
+    for panel in prange(len(values)):
+        first = np.int64(panel) * LANES
+        _quantise(
+            weight[first : first + LANES], (values[panel].ravel(), scales[first:], terms[first:]), trios
+        )
+
+
 @step
-def _project_piece(
+def _multiply(
     inputs: Quantised,
     weights: Quantised,
-    bias: NDArray[np.float32],
+    bias: Pointer,
     out: NDArray[Any],
     options: tuple[int, bool],
-    piece: tuple[int, int, int, int],
+    panels: tuple[int, int],
     sums: Pointer,
 ) -> None:
-    (trios, activate), (first_row, last_row, first_column, last_column) = options, piece
-    words, width = weights[0].shape[1], out.shape[1]
-    for top in range(first_row, last_row, ROWS):
-        for column in range(first_column, last_column, LANES):
+    (trios, activate), (rows, width), words = options, out.shape, weights[0].shape[1]
+    # Each tile fetches its share of the next panel, which may have to come from main memory.
+    pace = -(-LANES // -(-rows // ROWS))
+    for column in range(panels[0] * LANES, panels[1] * LANES, LANES):
+        panel = address(weights[0]) + column * words
+        scales, offsets = load(address(weights[1]) + column), load(bias + column)
+        for top in range(0, rows, ROWS):
             corner = address(out) + top * width + column
             for row in range(ROWS):
                 for at in range(0, LANES, 64 // out.itemsize):
                     prefetch(corner + row * width + at)
             multiply_whole(
                 sums,
-                address(inputs[0]) + top * inputs[0].shape[1] * RUN,
+                address(inputs[0]) + top * words * (4 // inputs[0].itemsize),
                 address(inputs[2]) + top,
-                address(weights[0]) + column * words,
+                panel,
                 address(weights[2]) + column,
                 words,
                 trios,
+                panel + (LANES + top // ROWS * pace) * words,
+                pace,
             )
-            scales, offsets = load(address(weights[1]) + column), load(address(bias) + column)
-            for row in range(min(ROWS, last_row - top)):
+            for row in range(min(ROWS, rows - top)):
                 value = load(sums + row * LANES) * (scales * splat(inputs[1][top + row])) + offsets
                 if activate:
                     value = gelu(value)
@@ -101,11 +118,14 @@ def _project_piece(
                 store(corner + row * width, value)
 
 
+@inlined_step
+def _share(total: int, part: int, parts: int) -> tuple[int, int]:
+    return total * part // parts, total * (part + 1) // parts
+
+
 @kernel
 def project(
-    values: NDArray[Any],  # [tile, run, ROWS, RUN]
-    scales: NDArray[np.float32],
-    terms: NDArray[np.int32],
+    x: NDArray[Any],
     panels: NDArray[np.int32],  # [columns / LANES, word, LANES]
     column_scales: NDArray[np.float32],
     column_terms: NDArray[np.int32],
@@ -113,24 +133,27 @@ def project(
     out: NDArray[Any],  # bf16 is overwritten; fp32 is the residual stream, and is added to
     trios: int,
     activate: bool,
-    piece_rows: int,
-    piece_columns: int,
-    tickets: NDArray[np.int64],  # one zero
-    sums: NDArray[np.float32],  # [thread, scratch]
+    column_parts: int,
+    values: NDArray[Any],  # [thread, a block of rows]
+    floats: NDArray[np.float32],  # [thread, a tile of sums, then a scale for each row of a block]
+    terms: NDArray[np.int32],  # [thread, row of a block]
 ) -> None:
-    rows, columns = out.shape
-    down = -(-rows // piece_rows)
-    for thread in prange(len(sums)):
-        ticket = take_ticket(address(tickets))
-        while ticket // down * piece_columns < columns:
-            row, column = ticket % down * piece_rows, ticket // down * piece_columns
-            _project_piece(
-                (values, scales, terms),
+    """A thread takes the same rows in every projection, so that activations stay in its core's caches."""
+    for thread in prange(len(values)):
+        row_part, column_part = divmod(np.int64(thread), column_parts)
+        first, last = _share(-(-len(x) // ROWS), row_part, len(values) // column_parts)
+        blocks = -(-(last - first) * ROWS // terms.shape[1])
+        inputs = values[thread], floats[thread, ROWS * LANES :], terms[thread]
+        for block in range(blocks):
+            start, stop = _share(last - first, block, blocks)
+            top, bottom = (first + start) * ROWS, (first + stop) * ROWS
+            _quantise(x[top:bottom], inputs, trios)
+            _multiply(
+                inputs,
                 (panels, column_scales, column_terms),
-                bias,
-                out,
+                address(bias),
+                out[top:bottom],
                 (trios, activate),
-                (row, min(row + piece_rows, rows), column, min(column + piece_columns, columns)),
-                address(sums[thread]),
+                _share(len(panels), column_part, column_parts),
+                address(floats[thread]),
             )
-            ticket = take_ticket(address(tickets))

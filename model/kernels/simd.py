@@ -103,10 +103,7 @@ def largest_lane(emit: Emitter, value: Vector) -> Any:
 
 @operation(types.void)
 def prefetch(emit: Emitter, pointer: Pointer) -> None:
-    byte = emit.bitcast(pointer, ir.IntType(8).as_pointer())
-    signature = ir.FunctionType(ir.VoidType(), [byte.type, WORD, WORD, WORD])
-    function = cgutils.get_or_insert_function(emit.module, signature, "llvm.prefetch.p0")
-    emit.call(function, [byte, WORD(0), WORD(3), WORD(1)])  # data, to be read soon
+    emit.prefetch(pointer, level=1)
 
 
 @operation(VECTOR)

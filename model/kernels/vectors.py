@@ -105,6 +105,13 @@ class Emitter:
     def write(self, pointer: Any, value: Any) -> None:
         self.store(value, self.bitcast(pointer, value.type.as_pointer()), align=2)
 
+    def prefetch(self, pointer: Any, level: int) -> None:
+        """Into the cache of that level. An address that does not exist is ignored."""
+        byte = self.bitcast(pointer, ir.IntType(8).as_pointer())
+        signature = ir.FunctionType(ir.VoidType(), [byte.type, WORD, WORD, WORD])
+        function = cgutils.get_or_insert_function(self.module, signature, "llvm.prefetch.p0")
+        self.call(function, [byte, WORD(0), WORD(4 - level), WORD(1)])
+
     def widened(self, stored: Any) -> Any:
         if stored.type.element == FLOAT:
             return stored

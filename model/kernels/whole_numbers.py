@@ -88,11 +88,14 @@ def multiply_whole(
     column_terms: Pointer,
     words: Any,
     trios: Any,
+    ahead: Pointer,
+    pace: Any,
 ) -> None:
     """ROWS vectors of `sums`, from as many rows of `words` words and a panel of [word, LANES] weights.
 
     The panel's first words are in the order in which `trios` trios read them. For int16, the terms are those
-    that pairing leaves over. For 8 bits, they are each row's zero and each column's sum.
+    that pairing leaves over. For 8 bits, they are each row's zero and each column's sum. Meanwhile, `pace`
+    words from `ahead` on are fetched for each word that is multiplied.
     """
     bytewise = inputs.type.pointee.width == 8
     run_words = RUN * inputs.type.pointee.width // 32
@@ -121,6 +124,7 @@ def multiply_whole(
     if PAIRS_TERMS and not bytewise:
         with cgutils.for_range(emit.builder, paired) as loop:
             scalar, panel = scalars(loop.index, 3), emit.at(weights, loop.index, 3 * LANES)
+            emit.prefetch(emit.at(ahead, emit.mul(loop.index, pace), 3), level=2)
             first, second, third = (emit.read(emit.at(panel, run, LANES)) for run in range(3))
             for row, total in enumerate(totals):
                 add_products(total, add_halves(scalar(row), second), add_halves(scalar(row, 1), first))
@@ -129,6 +133,7 @@ def multiply_whole(
                 add_products(totals[distant], scalar(distant, 2), third)
     with cgutils.for_range(emit.builder, words, emit.mul(paired, paired.type(3))) as loop:
         scalar, vector = scalars(loop.index, 1), emit.read(emit.at(weights, loop.index, LANES))
+        emit.prefetch(emit.at(ahead, emit.mul(loop.index, pace)), level=2)
         for row, total in enumerate(totals):
             add_products(total, scalar(row), vector)
     for row, total in enumerate(totals):
