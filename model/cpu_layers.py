@@ -89,7 +89,7 @@ class WholeProjection(nn.Module):
             self.gelu,
             column_parts,
             torch.empty(threads, self.block_rows * x.shape[1], dtype=self.dtype).numpy(),
-            torch.empty(threads, ROWS * LANES + 2 * self.block_rows).numpy(),
+            torch.zeros(threads, ROWS * LANES + 2 * self.block_rows).numpy(),
             np.empty((threads, self.block_rows), np.int32),
         )
         return out

@@ -44,8 +44,8 @@ _embedders: list[Embedder] = []
 def prepare(name: str, model: str, device: torch.device, warm_up: list[str]) -> list[Any]:
     """Load and compile, and return the rows of `warm_up`."""
     _embedders[:] = contenders_on(device)[name](model, device)
-    for embed in _embedders[1:] if device.type == "cuda" or name == "papers-way" else ():
-        embed(warm_up)
+    for embed in _embedders[1:]:
+        embed(warm_up if device.type == "cuda" or name == "papers-way" else warm_up[:1])
     return np.concatenate(_embedders[0](warm_up)[:CHECKED_PROTEINS])
 
 
@@ -108,7 +108,11 @@ def compare(arguments: argparse.Namespace, device: torch.device, stack: ExitStac
     warm_up, trial, *rounds = samples(arguments.fasta, sizes, arguments.longest)
 
     workers = {name: process() for name in names}
-    prepared = {name: workers[name].submit(prepare, name, models[name], device, warm_up) for name in names}
+    prepared = {}
+    for name in names:
+        prepared[name] = workers[name].submit(prepare, name, models[name], device, warm_up)
+        if device.type == "cpu":
+            prepared[name].exception()  # one at a time: thread pools that share cores spin against each other
     with process() as own:
         checked = warm_up[:CHECKED_PROTEINS]
         expected = {

@@ -1,6 +1,7 @@
 """Lozenge and its peers, each as the ways in which it can turn strings into one host array for each protein."""
 
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,7 +26,7 @@ Forward = Callable[[np.ndarray, np.ndarray], Any]
 
 PAD = VOCABULARY.index("<pad>")
 # A batch of one token is one protein at a time, with no padding.
-BATCH_TOKENS = {"cpu": (2048, 1, 1024, 4096), "cuda": (16_384, 8192, 32_768)}
+BATCH_TOKENS = {"cpu": (1024, 1, 2048), "cuda": (16_384, 8192, 32_768)}
 
 
 @torch.inference_mode()
@@ -126,9 +127,25 @@ def openvino(exact_angles: bool, model: str, device: torch.device) -> list[Embed
     if exact_angles:
         network.rotary_emb = _RotaryTable(network.rotary_emb)
     ids = torch.tensor([[0, 5, 6, 7, 2], [0, 5, 2, PAD, PAD]])
-    converted = openvino.convert_model(_Exported(network), example_input=(ids, ids != PAD))
-    compiled = openvino.compile_model(converted, "CPU", {"PERFORMANCE_HINT": "LATENCY"})
-    return _in_batches(lambda *arrays: compiled(list(arrays))[0], device)
+    with warnings.catch_warnings(action="ignore"):
+        converted = openvino.convert_model(_Exported(network), example_input=(ids, ids != PAD))
+    together, apart = (
+        openvino.compile_model(converted, "CPU", settings)
+        for settings in ({"PERFORMANCE_HINT": "LATENCY"}, {"NUM_STREAMS": torch.get_num_threads()})
+    )
+
+    def a_protein_to_each_core(sequences: list[str]) -> list[Any]:
+        queue, rows = openvino.AsyncInferQueue(apart), {}
+        queue.set_callback(
+            lambda request, index: rows.update({index: request.get_output_tensor().data[0, 1:-1].copy()})
+        )
+        for index in sorted(range(len(sequences)), key=lambda index: -len(sequences[index])):
+            ids = with_ends(encode(sequences[index])).astype(np.int64)[None]
+            queue.start_async([ids, ids != PAD], index)
+        queue.wait_all()
+        return [rows[index] for index in range(len(sequences))]
+
+    return [a_protein_to_each_core, *_in_batches(lambda *arrays: together(list(arrays))[0], device)]
 
 
 class _PaddedAttention(Attend):

@@ -88,6 +88,7 @@ def _multiply(
     sums: Pointer,
 ) -> None:
     (trios, activate), (rows, width), words = options, out.shape, weights[0].shape[1]
+    adds = out.dtype == np.dtype(np.float32)
     # Each tile fetches its share of the next panel, which may have to come from main memory.
     pace = -(-LANES // -(-rows // ROWS))
     for column in range(panels[0] * LANES, panels[1] * LANES, LANES):
@@ -96,7 +97,7 @@ def _multiply(
         for top in range(0, rows, ROWS):
             corner = address(out) + top * width + column
             for row in range(ROWS):
-                for at in range(0, LANES, 64 // out.itemsize):
+                for at in range(0, LANES, 16 if adds else 32):
                     prefetch(corner + row * width + at)
             multiply_whole(
                 sums,
@@ -109,13 +110,15 @@ def _multiply(
                 panel + (LANES + top // ROWS * pace) * words,
                 pace,
             )
+            for row in range(ROWS):
+                factors = scales * splat(address(inputs[1])[top + row])
+                store(sums + row * LANES, load(sums + row * LANES) * factors + offsets)
+            if activate:
+                for row in range(ROWS):
+                    store(sums + row * LANES, gelu(load(sums + row * LANES)))
             for row in range(min(ROWS, rows - top)):
-                value = load(sums + row * LANES) * (scales * splat(inputs[1][top + row])) + offsets
-                if activate:
-                    value = gelu(value)
-                if out.itemsize == 4:
-                    value = value + load(corner + row * width)
-                store(corner + row * width, value)
+                value = load(sums + row * LANES)
+                store(corner + row * width, value + load(corner + row * width) if adds else value)
 
 
 @inlined_step
