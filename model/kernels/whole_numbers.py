@@ -36,6 +36,7 @@ PAIRS_TERMS = HAS_WHOLE_DOT and "+sse4a" in FEATURES
 # Of a trio of runs, the first two are paired with each other, and the third is multiplied as it is.
 RUN = 32
 
+_WORDS_AHEAD, _WORDS_IN_LINE = 768, 16
 _HALVES = ir.VectorType(ir.IntType(16), 2 * LANES)
 
 
@@ -110,7 +111,10 @@ def multiply_whole(
     ]
 
     def scalars(word: Any, runs: int) -> Callable[..., Any]:
-        """Reads a row's word in a loop that goes through `runs` runs side by side."""
+        """Reads a row's word in a loop that goes through `runs` runs side by side, and fetches ahead for it."""
+        coming = emit.at(emit.at(inputs, word, runs * ROWS), _WORDS_AHEAD)
+        for line in range(0, runs * ROWS, _WORDS_IN_LINE):
+            emit.prefetch(emit.at(coming, line), level=1)
         start = emit.at(emit.at(inputs, word), emit.and_(word, word.type(-run_words)), runs * ROWS - 1)
         return lambda row, run=0: emit.broadcast(emit.load(emit.at(start, (run * ROWS + row) * run_words)))
 
