@@ -63,6 +63,18 @@ def batch_tokens_for(device: torch.device) -> int:
     return on_cpu if device.type == "cpu" else GPU_BATCH_TOKENS
 
 
+def filled_size(tokens: int, device: torch.device, precision: Precision) -> int:
+    """What a batch of `tokens` is filled up to."""
+    if device.type == "cuda":
+        from lozenge.model.attention.flex import in_whole_blocks
+
+        return in_whole_blocks(tokens)
+    if not DTYPES[precision].is_floating_point:
+        return tokens
+    # oneDNN builds and keeps kernels for each size that it meets, which would add up to most of a gigabyte.
+    return tokens + -tokens % (16 if tokens < 512 else 64)
+
+
 def tune_block(block: Block, device: torch.device, precision: Precision) -> None:
     """Ready a block for inference, in place. Its products take `precision`; sums and norms stay in fp32."""
     dtype = DTYPES[precision]

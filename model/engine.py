@@ -52,7 +52,7 @@ class Engine:
             checkpoint.fill(block, f"blocks.{index}.")
             tune_block(block, self.device, self.precision)
         self.network.to(self.device).requires_grad_(False)
-        self.runner = Runner(self.network, self.device)
+        self.runner = Runner(self.network, self.device, self.precision)
 
     @cached_property
     def identity(self) -> ModelIdentity:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lozenge.model.attention import backend_for
+from lozenge.model.devices import filled_size
 from lozenge.model.errors import OutOfMemoryError, is_out_of_memory
 from lozenge.model.network import Network
+from lozenge.model.options import Precision
 from lozenge.model.packing import PackedBatch, filled_up
 from lozenge.model.results import Floats
 from lozenge.model.tasks import Pass
@@ -30,8 +31,8 @@ def _grouped(passes: Iterable[Pass], key: Callable[[Pass], Hashable]) -> list[li
 
 
 class Runner:
-    def __init__(self, network: Network, device: torch.device) -> None:
-        self._network, self._device = network, device
+    def __init__(self, network: Network, device: torch.device, precision: Precision) -> None:
+        self._network, self._device, self._precision = network, device, precision
         self._lock = threading.RLock()
         self._graphs = None
         if device.type == "cuda":
@@ -79,7 +80,7 @@ class Runner:
     def _start_together(self, passes: list[Pass], between_layers: Hook) -> Awaited:
         groups = _grouped(passes, lambda each: (each.task.logits, each.pooling))
         segments = [each.segment for group in groups for each in group]
-        size = backend_for(self._device).preferred_size(sum(map(len, segments)))
+        size = filled_size(sum(map(len, segments)), self._device, self._precision)
         batch = PackedBatch(filled_up(segments, size))
         state = self._state(batch, passes[0].task.layer, between_layers)
         starts = iter(batch.starts)

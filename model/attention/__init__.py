@@ -24,11 +24,6 @@ class Attend(ABC):
         """Run a whole block with this attention."""
         return block(x, self)
 
-    @staticmethod
-    def preferred_size(tokens: int) -> int:
-        """What a batch of `tokens` is best filled up to."""
-        return tokens
-
 
 def backend_for(device: torch.device) -> type[Attend]:
     # Imported here so that each device pays only for its own compiler.

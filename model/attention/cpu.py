@@ -37,11 +37,6 @@ class CpuAttention(Attend):
         angles = rotary_frequencies.double()[:, None] * torch.arange(int(tiled_lengths.max()))
         self.angles = torch.stack([angles.cos(), angles.sin()]).float().numpy()
 
-    @staticmethod
-    def preferred_size(tokens: int) -> int:
-        # oneDNN builds and keeps kernels for each size that it meets, which would add up to most of a gigabyte.
-        return tokens + -tokens % (16 if tokens < 512 else 64)
-
     def __call__(self, qkv: Tensor, rotate: bool) -> Tensor:
         width = qkv.shape[-1]
         if width % STRIP:

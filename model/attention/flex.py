@@ -21,10 +21,15 @@ MAX_KERNELS = 64
 MIN_HEAD_WIDTH = 16  # the least that Triton's matrix product takes
 
 
+def in_whole_blocks(tokens: int) -> int:
+    # Dynamo compiles again for a dimension of one, so there are never fewer than two blocks.
+    return max(-(-tokens // 128), 2) * 128
+
+
 def token_layout(batch: PackedBatch, config: Config) -> NDArray[np.int32]:
     """A row for each token of a whole number of blocks: its position, then each direction's first key and stop."""
     intervals = batch.key_intervals(config.attention).reshape(-1, len(batch))
-    layout = np.zeros((FlexAttention.preferred_size(len(batch)), 1 + len(intervals)), np.int32)
+    layout = np.zeros((in_whole_blocks(len(batch)), 1 + len(intervals)), np.int32)
     layout[: len(batch), 0] = batch.positions
     layout[: len(batch), 1:] = (intervals + batch.for_each_token(batch.starts)).T
     # A padding token sees only itself, so that no row of the softmax is empty.
@@ -74,11 +79,6 @@ class FlexAttention(Attend):
         self.heads, self.frequencies = config.heads, rotary_frequencies
         self.layout = _of_any_size(upload(token_layout(batch, config), rotary_frequencies.device), 0)
         self.read_layout()
-
-    @staticmethod
-    def preferred_size(tokens: int) -> int:
-        # Dynamo compiles again for a dimension of one, so there are never fewer than two blocks.
-        return max(-(-tokens // 128), 2) * 128
 
     def read_layout(self) -> None:
         """All on the device, so that a CUDA graph can repeat it for another batch's layout."""
