@@ -9,10 +9,12 @@ from lozenge.model.kernels import projection, rows
 from lozenge.model.kernels.bridge import as_array, share_threads
 from lozenge.model.kernels.vectors import LANES, ROWS
 from lozenge.model.kernels.whole_numbers import PAIRS_TERMS, RUN
-from lozenge.model.network import NORM_EPSILON, Norm, Projection
+from lozenge.model.network import NORM_EPSILON, Block, Norm, Projection
 
 # A thread holds a block of rows in its level 2 cache while all the weights pass by.
 BLOCK_BYTES, LEAST_BLOCK_ROWS = 256 * 1024, 128
+# Each projection of a block, after the norm that feeds it.
+_STAGES = [("attention_norm", "qkv"), ("", "attention_out"), ("ffn_norm", "ffn_in"), ("", "ffn_out")]
 
 
 def _added(y: Tensor, residual: Tensor | None) -> Tensor:
@@ -47,20 +49,21 @@ class PackedProjection(nn.Module):
 
 
 class WholeProjection(nn.Module):
-    """A product in int16 or int8, with the bias, GELU and residual sum fused in. Its own results are bf16."""
+    """A product in int16 or int8, with the norm, bias, GELU and residual sum fused in. Its results are bf16."""
 
-    def __init__(self, source: Projection, dtype: torch.dtype) -> None:
+    def __init__(self, source: Projection, dtype: torch.dtype, norm: Norm | None) -> None:
         super().__init__()
         weight = source.weight.detach()
         columns, features = weight.shape
         self.bias, self.gelu = as_array(source.bias), source.gelu
+        self.norm = as_array(torch.stack([norm.weight, norm.bias]) if norm else torch.empty(0, features))
         self.dtype = torch.int16 if dtype == torch.int16 else torch.uint8
         self.trios = features // (3 * RUN) if dtype == torch.int16 and PAIRS_TERMS else 0
         if dtype == torch.int16:
-            tiles = np.empty((columns // LANES, LANES // ROWS, features // RUN, ROWS, RUN), np.int16)
+            tiles = np.empty((columns // ROWS, features // RUN, ROWS, RUN), np.int16)
             scales, terms = np.empty(columns, np.float32), np.empty(columns, np.int32)
             projection.quantise_weights(as_array(weight), tiles, scales, terms, self.trios)
-            values = tiles.swapaxes(2, 3).reshape(columns, features)
+            values = tiles.swapaxes(1, 2).reshape(columns, features)
         else:
             values, scales = map(as_array, quantise_rows(weight))
             terms = values.sum(1, dtype=np.int32)
@@ -82,6 +85,8 @@ class WholeProjection(nn.Module):
         )
         projection.project(
             as_array(x.contiguous()),
+            self.norm,
+            NORM_EPSILON,
             *self.weights,
             self.bias,
             as_array(out),
@@ -89,7 +94,7 @@ class WholeProjection(nn.Module):
             self.gelu,
             column_parts,
             torch.empty(threads, self.block_rows * x.shape[1], dtype=self.dtype).numpy(),
-            torch.zeros(threads, ROWS * LANES + 2 * self.block_rows).numpy(),
+            torch.zeros(threads, ROWS * LANES + x.shape[1] + 2 * self.block_rows).numpy(),
             np.empty((threads, self.block_rows), np.int32),
         )
         return out
@@ -108,20 +113,25 @@ class FusedNorm(nn.Module):
         return out
 
 
-def stand_in(module: nn.Module, dtype: torch.dtype) -> nn.Module | None:
-    """A faster module with the same result, where there is one."""
-    if dtype == torch.float16:
-        return None
-    if isinstance(module, Norm):
-        stored = dtype if dtype.is_floating_point else torch.float32
-        return None if len(module.weight) % LANES else FusedNorm(module, stored)
-    assert isinstance(module, Projection)
-    if not dtype.is_floating_point:
-        if not any(size % RUN for size in module.weight.shape):
-            return WholeProjection(module, dtype)
-        dtype = torch.float32
+def tune(block: Block, dtype: torch.dtype) -> None:
+    """Put faster modules with the same results in the block's place, where there are any."""
+    for norm_name, name in _STAGES:
+        norm, source = getattr(block, norm_name, None), getattr(block, name)
+        fits = not any(size % RUN for size in source.weight.shape)
+        if fits and not dtype.is_floating_point:
+            faster: nn.Module = WholeProjection(source, dtype, norm)
+            faster_norm: nn.Module | None = nn.Identity()
+        else:
+            stored = dtype if dtype.is_floating_point else torch.float32
+            faster = PackedProjection(source, stored) if _can_pack(stored) else source.to(stored)
+            faster_norm = FusedNorm(norm, stored) if norm and fits and stored != torch.float16 else norm
+        setattr(block, name, faster)
+        if norm:
+            setattr(block, norm_name, faster_norm)
+
+
+def _can_pack(dtype: torch.dtype) -> bool:
     # Arm builds of oneDNN choose layouts in their own way, and `functional.linear` already uses them.
     x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
-    if x86 and (dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()):
-        return PackedProjection(module, dtype)
-    return None
+    bf16 = x86 and dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return bf16 or (x86 and dtype == torch.float32)

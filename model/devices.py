@@ -1,7 +1,6 @@
 """Choosing a device and a precision, and readying a network for inference there."""
 
 import torch
-from torch import nn
 
 from lozenge.model.errors import InputError
 from lozenge.model.network import Block, Projection
@@ -77,15 +76,11 @@ def filled_size(tokens: int, device: torch.device, precision: Precision) -> int:
 
 def tune_block(block: Block, device: torch.device, precision: Precision) -> None:
     """Ready a block for inference, in place. Its products take `precision`; sums and norms stay in fp32."""
-    dtype = DTYPES[precision]
-    block.to(device)
-    for name, module in list(block.named_children()):
-        faster: nn.Module | None = None
-        if device.type == "cpu":
-            from lozenge.model.cpu_layers import stand_in
+    if device.type == "cpu":
+        from lozenge.model.cpu_layers import tune
 
-            faster = stand_in(module, dtype)
-        if faster is not None:
-            setattr(block, name, faster)
-        elif isinstance(module, Projection) and dtype.is_floating_point:
-            module.to(dtype)
+        tune(block, DTYPES[precision])
+        return
+    for module in block.to(device).children():
+        if isinstance(module, Projection):
+            module.to(DTYPES[precision])

@@ -7,9 +7,11 @@ from numba import prange
 from numpy.typing import NDArray
 
 from lozenge.model.kernels.compiling import inlined_step, kernel, step
+from lozenge.model.kernels.rows import normalise_row
 from lozenge.model.kernels.simd import (
     add_lanes,
     address,
+    bytes_of,
     gelu,
     largest_lane,
     load,
@@ -29,7 +31,7 @@ LARGEST_NORM = 46_000
 BYTE_STEPS = 254
 
 # Whole numbers, each row's scale, and the term that `multiply_whole` needs of each row.
-Quantised = tuple[NDArray[Any], NDArray[np.float32], NDArray[np.int32]]
+Places = tuple[Pointer, Pointer, Pointer]
 
 
 @inlined_step
@@ -44,43 +46,40 @@ def _extremes(source: Pointer, width: int) -> tuple[float, float, float]:
 
 
 @step
-def _quantise(x: NDArray[Any], into: Quantised, trios: int) -> None:
+def _quantise(source: Pointer, width: int, into: Places, row: int, trios: int) -> None:
     """To int16, or to unsigned bytes around a zero of the row's own."""
-    (rows, width), (values, scales, terms) = x.shape, into
-    for row in range(rows):
-        source = address(x) + row * width
-        target = address(values) + (row // ROWS * ROWS * width + row % ROWS * RUN)
-        below, above, norm = _extremes(source, width)
-        if values.itemsize == 1:
-            scale = (below + above) / BYTE_STEPS + 0 * norm + 1e-30
-            zero = np.ceil(below / scale - 0.5)
-        else:
-            scale, zero = np.maximum(max(below, above) / LARGEST_VALUE, norm / LARGEST_NORM) + 1e-30, 0.0
-        for at in range(0, width, LANES):
-            place = target + (at // RUN * RUN * ROWS + at % RUN)
-            store_whole(place, load(source + at) * splat(1 / scale) + splat(zero))
-        scales[row], terms[row] = scale, paired_term(target, trios) if trios else np.int32(zero)
+    values, scales, terms = into
+    target = values + (row // ROWS * ROWS * width + row % ROWS * RUN)
+    below, above, norm = _extremes(source, width)
+    if bytes_of(values) == 1:
+        scale = (below + above) / BYTE_STEPS + 0 * norm + 1e-30
+        zero = np.ceil(below / scale - 0.5)
+    else:
+        scale, zero = np.maximum(max(below, above) / LARGEST_VALUE, norm / LARGEST_NORM) + 1e-30, 0.0
+    for at in range(0, width, LANES):
+        place = target + (at // RUN * RUN * ROWS + at % RUN)
+        store_whole(place, load(source + at) * splat(1 / scale) + splat(zero))
+    scales[row], terms[row] = scale, paired_term(target, trios) if trios else np.int32(zero)
 
 
 @kernel
 def quantise_weights(
     weight: NDArray[np.float32],
-    values: NDArray[np.int16],  # [panel, tile, run, ROWS, RUN]
+    values: NDArray[np.int16],  # [tile, run, ROWS, RUN]
     scales: NDArray[np.float32],
     terms: NDArray[np.int32],
     trios: int,
 ) -> None:
-    for panel in prange(len(values)):
-        first = np.int64(panel) * LANES
-        _quantise(
-            weight[first : first + LANES], (values[panel].ravel(), scales[first:], terms[first:]), trios
-        )
+    rows, width = weight.shape
+    for row in prange(rows):
+        into = address(values), address(scales), address(terms)
+        _quantise(address(weight) + np.int64(row) * width, width, into, np.int64(row), trios)
 
 
 @step
 def _multiply(
-    inputs: Quantised,
-    weights: Quantised,
+    inputs: Places,
+    weights: tuple[NDArray[np.int32], NDArray[np.float32], NDArray[np.int32]],
     bias: Pointer,
     out: NDArray[Any],
     options: tuple[int, bool],
@@ -88,7 +87,7 @@ def _multiply(
     sums: Pointer,
 ) -> None:
     (trios, activate), (rows, width), words = options, out.shape, weights[0].shape[1]
-    adds = out.dtype == np.dtype(np.float32)
+    adds = bytes_of(address(out)) == 4
     # Each tile fetches its share of the next panel, which may have to come from main memory.
     pace = -(-LANES // -(-rows // ROWS))
     for column in range(panels[0] * LANES, panels[1] * LANES, LANES):
@@ -97,12 +96,12 @@ def _multiply(
         for top in range(0, rows, ROWS):
             corner = address(out) + top * width + column
             for row in range(ROWS):
-                for at in range(0, LANES, 16 if adds else 32):
+                for at in range(0, LANES, 64 // bytes_of(corner)):
                     prefetch(corner + row * width + at)
             multiply_whole(
                 sums,
-                address(inputs[0]) + top * words * (4 // inputs[0].itemsize),
-                address(inputs[2]) + top,
+                inputs[0] + top * words * (4 // bytes_of(inputs[0])),
+                inputs[2] + top,
                 panel,
                 address(weights[2]) + column,
                 words,
@@ -111,7 +110,7 @@ def _multiply(
                 pace,
             )
             for row in range(ROWS):
-                factors = scales * splat(address(inputs[1])[top + row])
+                factors = scales * splat(inputs[1][top + row])
                 store(sums + row * LANES, load(sums + row * LANES) * factors + offsets)
             if activate:
                 for row in range(ROWS):
@@ -129,6 +128,8 @@ def _share(total: int, part: int, parts: int) -> tuple[int, int]:
 @kernel
 def project(
     x: NDArray[Any],
+    norm: NDArray[np.float32],  # a weight and a bias to normalise `x` with, or no rows
+    epsilon: float,
     panels: NDArray[np.int32],  # [columns / LANES, word, LANES]
     column_scales: NDArray[np.float32],
     column_terms: NDArray[np.int32],
@@ -138,7 +139,7 @@ def project(
     activate: bool,
     column_parts: int,
     values: NDArray[Any],  # [thread, a block of rows]
-    floats: NDArray[np.float32],  # [thread, a tile of sums, then a scale for each row of a block]
+    floats: NDArray[np.float32],  # [thread, a tile of sums, a normalised row, then a block's scales]
     terms: NDArray[np.int32],  # [thread, row of a block]
 ) -> None:
     """A thread takes the same rows in every projection, so that activations stay in its core's caches."""
@@ -146,11 +147,19 @@ def project(
         row_part, column_part = divmod(np.int64(thread), column_parts)
         first, last = _share(-(-len(x) // ROWS), row_part, len(values) // column_parts)
         blocks = -(-(last - first) * ROWS // terms.shape[1])
-        inputs = values[thread], floats[thread, ROWS * LANES :], terms[thread]
+        sums, width = address(floats[thread]), x.shape[1]
+        normalised = sums + ROWS * LANES
+        inputs = address(values[thread]), normalised + width, address(terms[thread])
         for block in range(blocks):
             start, stop = _share(last - first, block, blocks)
             top, bottom = (first + start) * ROWS, (first + stop) * ROWS
-            _quantise(x[top:bottom], inputs, trios)
+            for row in range(top, min(bottom, len(x))):
+                source = address(x) + row * width
+                if len(norm):
+                    normalise_row(source, normalised, address(norm), address(norm) + width, epsilon, width)
+                    _quantise(normalised, width, inputs, row - top, trios)
+                else:
+                    _quantise(source, width, inputs, row - top, trios)
             _multiply(
                 inputs,
                 (panels, column_scales, column_terms),
@@ -158,5 +167,5 @@ def project(
                 out[top:bottom],
                 (trios, activate),
                 _share(len(panels), column_part, column_parts),
-                address(floats[thread]),
+                sums,
             )

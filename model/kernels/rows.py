@@ -6,9 +6,25 @@ import numpy as np
 from numba import prange
 from numpy.typing import NDArray
 
-from lozenge.model.kernels.compiling import kernel
+from lozenge.model.kernels.compiling import inlined_step, kernel
 from lozenge.model.kernels.simd import add_lanes, address, load, splat, store
-from lozenge.model.kernels.vectors import LANES
+from lozenge.model.kernels.vectors import LANES, Pointer
+
+
+@inlined_step
+def normalise_row(
+    source: Pointer, target: Pointer, weight: Pointer, bias: Pointer, epsilon: float, width: int
+) -> None:
+    total = splat(0.0)
+    for at in range(0, width, LANES):
+        total = total + load(source + at)
+    mean, total = splat(add_lanes(total) / width), splat(0.0)
+    for at in range(0, width, LANES):
+        centred = load(source + at) - mean
+        total = total + centred * centred
+    scale = splat(1 / np.sqrt(add_lanes(total) / width + epsilon))
+    for at in range(0, width, LANES):
+        store(target + at, (load(source + at) - mean) * scale * load(weight + at) + load(bias + at))
 
 
 @kernel
@@ -21,18 +37,8 @@ def normalise(
 ) -> None:
     rows, width = x.shape
     for row in prange(rows):
-        source, target = address(x) + np.int64(row) * width, address(out) + np.int64(row) * width
-        total = splat(0.0)
-        for at in range(0, width, LANES):
-            total = total + load(source + at)
-        mean, total = splat(add_lanes(total) / width), splat(0.0)
-        for at in range(0, width, LANES):
-            centred = load(source + at) - mean
-            total = total + centred * centred
-        scale = splat(1 / np.sqrt(add_lanes(total) / width + epsilon))
-        for at in range(0, width, LANES):
-            scaled = (load(source + at) - mean) * scale
-            store(target + at, scaled * load(address(weight) + at) + load(address(bias) + at))
+        at = np.int64(row) * width
+        normalise_row(address(x) + at, address(out) + at, address(weight), address(bias), epsilon, width)
 
 
 @kernel

@@ -56,6 +56,12 @@ def packing(emit: Emitter, pointer: Pointer) -> Any:
     return ir.IntType(64)(2 if emit.types[0].dtype == types.uint32 else 1)
 
 
+@operation(types.int64)
+def bytes_of(emit: Emitter, pointer: Pointer) -> Any:
+    """The size of an element, as a constant."""
+    return ir.IntType(64)(emit.types[0].dtype.bitwidth // 8)
+
+
 @operation(VECTOR)
 def splat(emit: Emitter, number: Any) -> Vector:
     return emit.broadcast(emit.context.cast(emit.builder, number, emit.types[0], types.float32))
