@@ -148,7 +148,7 @@ class Client:
             if state["status"] not in ("queued", "running"):
                 raise ServerError(f"the job ended as {state['status']}: {state['error'] or 'it was deleted'}")
             time.sleep(pause)
-            pause = min(1.5 * pause, 2.0)
+            pause = min(1.05 * pause, 2.0)
 
     def download(self, job_id: str, path: str | Path) -> Path:
         """Save a job's result. A broken download goes on where it stopped, and `path` appears only when whole."""
