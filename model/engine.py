@@ -6,9 +6,12 @@ from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, overload
 
+import torch
+
 from lozenge.model.alphabet import STANDARD_RESIDUES, VOCABULARY
 from lozenge.model.attention import backend_for
 from lozenge.model.checkpoint import Checkpoint, open_checkpoint
+from lozenge.model.config import Config
 from lozenge.model.devices import (
     batch_tokens_for,
     choose_device,
@@ -28,6 +31,20 @@ from lozenge.model.tasks import Result, Task
 One = str | Protein
 
 
+def resolve(
+    checkpoint: Checkpoint,
+    device: str,
+    precision: Precision,
+    long_method: LongMethod,
+    batch_tokens: int | None,
+) -> tuple[torch.device, Precision, Config, int]:
+    """What each "auto" comes to on this machine. No weight is read."""
+    if checkpoint.config.vocabulary_size != len(VOCABULARY):
+        raise CheckpointError(f"{checkpoint.name} was not trained on the protein vocabulary")
+    config, chosen = checkpoint.config.with_long_method(long_method), choose_device(device)
+    return chosen, choose_precision(precision, chosen), config, batch_tokens or batch_tokens_for(chosen)
+
+
 class Engine:
     def __init__(
         self,
@@ -38,13 +55,10 @@ class Engine:
         max_batch_tokens: int | None = None,
     ) -> None:
         self.checkpoint, self.name = checkpoint, checkpoint.name
-        self.config = checkpoint.config.with_long_method(long_method)
-        if self.config.vocabulary_size != len(VOCABULARY):
-            raise CheckpointError(f"{self.name} was not trained on the protein vocabulary")
-        self.device = choose_device(device)
-        self.precision = choose_precision(precision, self.device)
+        self.device, self.precision, self.config, self.max_batch_tokens = resolve(
+            checkpoint, device, precision, long_method, max_batch_tokens
+        )
         self.attention_backend = backend_for(self.device).name
-        self.max_batch_tokens = max_batch_tokens or batch_tokens_for(self.device)
         self.network = checkpoint.network_without_blocks()
         # One block at a time, so that the fp32 weights are never all in memory.
         for index, block in enumerate(self.network.blocks):

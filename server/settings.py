@@ -46,16 +46,14 @@ class ModelSettings:
     def describe(self) -> tuple["ModelIdentity", int]:
         """What `load` would give, and its tokens in a batch, without loading the weights."""
         from lozenge.model.checkpoint import open_checkpoint
-        from lozenge.model.devices import batch_tokens_for, choose_device, choose_precision
+        from lozenge.model.engine import resolve
         from lozenge.model.operations import ModelIdentity
 
-        checkpoint, device = open_checkpoint(self.model), choose_device(self.device)
-        precision, config = (
-            choose_precision(self.precision, device),
-            checkpoint.config.with_long_method(self.long_method),
+        checkpoint = open_checkpoint(self.model)
+        _, precision, config, batch_tokens = resolve(
+            checkpoint, self.device, self.precision, self.long_method, self.max_batch_tokens
         )
-        identity = ModelIdentity(checkpoint.name, checkpoint.fingerprint, precision, config)
-        return identity, self.max_batch_tokens or batch_tokens_for(device)
+        return ModelIdentity(checkpoint.name, checkpoint.fingerprint, precision, config), batch_tokens
 
 
 @dataclass(frozen=True)
