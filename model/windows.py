@@ -33,7 +33,7 @@ class Plan:
         self.length, self.config = length, config
         self.method = "full" if length <= config.full_pass_limit else config.long_method
         if self.method == "windows":
-            overlap = math.ceil(config.window / 4)
+            overlap = math.ceil(config.window / 16)
             count = math.ceil((length - overlap) / max(config.window - overlap, 1))
             self._starts: list[int] = np.linspace(0, length - config.window, count).astype(int).tolist()
 
