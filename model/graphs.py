@@ -16,8 +16,12 @@ class _Graph:
         self.network, self.graph = network, torch.cuda.CUDAGraph()
         self.embedded = network.embedder(batch)
         self.attend = FlexAttention(batch, network.config, network.rotary_frequencies)
+        stream.wait_stream(torch.cuda.current_stream())
         # `torch.cuda.graph` would also empty the allocators' caches, which large batches must then fill again.
         with torch.cuda.stream(stream):
+            # Compiling cannot be captured, nor can cuBLAS's set-up for a new thread or stream.
+            network.last_from(self.embedded, self.attend)
+            stream.synchronize()
             self.graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
             try:
                 self.attend.read_layout()
@@ -39,7 +43,7 @@ class Graphs:
         self._network, self._device = network, device
         self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
         self._met: set[int] = set()
-        self._graphs: dict[int, _Graph] = {}
+        self._graphs: dict[int, _Graph | None] = {}
 
     def last_state(self, batch: PackedBatch) -> Tensor | None:
         """None if the batch must run in the plain way."""
@@ -47,10 +51,18 @@ class Graphs:
         if size > MAX_TOKENS:
             return None
         if size not in self._met:
-            # Compiling cannot be captured, and a size that comes only once would not repay a capture.
+            # A size that comes only once would not repay a capture.
             self._met.add(size)
             return None
         with torch.cuda.device(self._device):
             if size not in self._graphs:
-                self._graphs[size] = _Graph(self._network, batch, self._stream, self._pool)
-            return self._graphs[size].replay(batch)
+                self._graphs[size] = self._captured(batch)
+            return graph.replay(batch) if (graph := self._graphs[size]) else None
+
+    def _captured(self, batch: PackedBatch) -> _Graph | None:
+        try:
+            return _Graph(self._network, batch, self._stream, self._pool)
+        except torch.OutOfMemoryError:
+            # The plain way may still fit. A pool whose only graph has failed cannot be used again.
+            self._pool = torch.cuda.graph_pool_handle()
+            return None

@@ -21,7 +21,7 @@ class Attend(ABC):
         """[tokens, 3, heads, width] to [tokens, heads, width]; `rotate` applies rotary positions first."""
 
     def through(self, block: nn.Module, x: Tensor) -> Tensor:
-        """Run a whole block with this attention."""
+        """Run a whole block with this attention. A back end may call its `forward`, and so skip its hooks."""
         return block(x, self)
 
 

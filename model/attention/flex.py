@@ -1,5 +1,6 @@
 """The CUDA back end: flex_attention under a block mask that is built directly, compiled with its whole block."""
 
+import warnings
 from collections.abc import Callable
 from functools import cache
 
@@ -16,14 +17,16 @@ from lozenge.model.packing import PackedBatch
 from lozenge.model.transfers import upload
 
 BLOCK = 128
-KERNEL_OPTIONS = None
-MAX_KERNELS = 64
+MAX_COMPILATIONS = 64
 MIN_HEAD_WIDTH = 16  # the least that Triton's matrix product takes
+
+# Whoever asks for fp32 wants its accuracy.
+warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
 
 
 def in_whole_blocks(tokens: int) -> int:
     # Dynamo compiles again for a dimension of one, so there are never fewer than two blocks.
-    return max(-(-tokens // 128), 2) * 128
+    return max(-(-tokens // BLOCK), 2) * BLOCK
 
 
 def token_layout(batch: PackedBatch, config: Config) -> NDArray[np.int32]:
@@ -62,8 +65,14 @@ def _block_tables(layout: Tensor, heads: int, backward: bool) -> list[Tensor]:
 def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     # Without fullgraph, too many recompiles fall back silently to a kernel that stores every score.
     compiled = torch.compile(function, fullgraph=True, dynamic=False)
-    # Each shape of block, in each precision, is compiled apart, and a process may load many models.
-    return torch._dynamo.config.patch(recompile_limit=MAX_KERNELS)(compiled)
+
+    def call(*arguments: object) -> Tensor:
+        # Each shape of block, in each precision, is compiled apart, and a process may load many models.
+        # DDP's splitting of graphs gains nothing within one block, and cannot split flex_attention.
+        with torch._dynamo.config.patch(recompile_limit=MAX_COMPILATIONS, optimize_ddp=False):
+            return compiled(*arguments)
+
+    return call
 
 
 def _of_any_size(tensor: Tensor, *dimensions: int) -> Tensor:
@@ -124,10 +133,8 @@ class FlexAttention(Attend):
         if not qkv.is_cuda:
             # The CPU kernel, with which the block tables are tested, misreads views.
             query, key, value = (part.contiguous() for part in (query, key, value))
-        attended = flex_attention(
-            query, key, value, block_mask=mask, scale=width**-0.5, kernel_options=KERNEL_OPTIONS
-        )
-        return attended[0, :, :tokens, :width].transpose(0, 1)  # type: ignore[call-overload]
+        attended = flex_attention(query, key, value, block_mask=mask, scale=width**-0.5)
+        return attended[0, :, :tokens, :width].transpose(0, 1)
 
     def _rotated(self, x: Tensor) -> Tensor:
         cos, sin = self.cos[:, None], self.sin[:, None]

@@ -37,7 +37,7 @@ STATE_FILE = "training-state.pt"
 LOG_FILE = "metrics.jsonl"
 # Settings that may differ when a run is resumed.
 _ADJUSTABLE = {"steps", "decay_share", "save_every_seconds", "storage"}
-_MODELS = ("start", "teacher", "larger_teacher")
+_MODELS = ("start", "teacher")
 
 
 def train(recipe: Recipe, corpus: Corpus, folder: Path, device: str = "auto") -> None:
@@ -86,15 +86,11 @@ class _Run:
             self.step, self.tokens, self.log_bytes, self.stream.cursor = state["progress"]
         self.objective: nn.Module = MaskedModelling(self.network)
         if recipe.teacher:
-            teachers = [
-                load(name, device=str(device), precision="auto" if self.bf16 else "fp32")
-                for name in (recipe.teacher, recipe.larger_teacher)
-                if name
-            ]
+            teacher = load(recipe.teacher, device=str(device), precision="auto" if self.bf16 else "fp32")
             self.objective = (
-                AttentionMatching(self.network, teachers[0])
+                AttentionMatching(self.network, teacher)
                 if recipe.match_attention
-                else Distillation(self.network, teachers, recipe)
+                else Distillation(self.network, teacher, recipe)
             )
         if self.several:
             self.objective = DistributedDataParallel(self.objective)
@@ -117,7 +113,9 @@ class _Run:
             raise CheckpointError(
                 f"the run in {self.folder} was saved by a newer Lozenge; upgrade to resume it"
             )
-        if changed := [key for key, value in self._identity().items() if state["identity"].get(key) != value]:
+        # A setting that is newer than the run had its default there.
+        saved = {setting.name: setting.default for setting in dataclasses.fields(Recipe)} | state["identity"]
+        if changed := [key for key, value in self._identity().items() if saved[key] != value]:
             raise InputError(
                 f"the run in {self.folder} differs in {', '.join(changed)}; restore that, or choose another folder"
             )
@@ -141,15 +139,14 @@ class _Run:
             except TypeError as error:
                 raise InputError(f"the recipe's network is wrong: {str(error).partition(' ')[2]}") from None
             return random_network(config, recipe.seed)
-        model = self._converted("converted")
-        if recipe.matching:
-            _Run(
-                recipe.matching_stage(str(model)), self.corpus, self.folder / "matched", self.device
-            ).finish()
-            model = self._converted("refitted", attention_from=self.folder / "matched")
-        return open_checkpoint(model).network()
+        heads = recipe.heads or None
+        if not recipe.matching:
+            return open_checkpoint(self._converted("converted", heads)).network()
+        stage = recipe.matching_stage(str(self._converted("converted", heads=None)))
+        _Run(stage, self.corpus, self.folder / "matched", self.device).finish()
+        return open_checkpoint(self._converted("refitted", heads, self.folder / "matched")).network()
 
-    def _converted(self, name: str, attention_from: Path | None = None) -> Path:
+    def _converted(self, name: str, heads: int | None, attention_from: Path | None = None) -> Path:
         recipe, folder = self.recipe, self.folder / name
         if self.rank == 0 and not folder.exists():
             teacher = open_checkpoint(recipe.teacher)
@@ -161,7 +158,7 @@ class _Run:
                     draft,
                     tokens=recipe.conversion_tokens,
                     device=self.device,
-                    heads=recipe.heads or None if attention_from or not recipe.matching else None,
+                    heads=heads,
                     seed=recipe.seed,
                     attention_from=start,
                 )

@@ -45,13 +45,13 @@ class MaskedModelling(nn.Module):
 
 
 class Distillation(nn.Module):
-    """The teacher's output at every position, and its states. A larger teacher's output takes precedence."""
+    """The teacher's output at every position, and its states."""
 
-    def __init__(self, network: Network, teachers: list[Engine], recipe: Recipe) -> None:
+    def __init__(self, network: Network, teacher: Engine, recipe: Recipe) -> None:
         super().__init__()
-        self.network, self.teachers, self.recipe = network, teachers, recipe
+        self.network, self.teacher, self.recipe = network, teacher, recipe
         last = network.config.layers
-        alike = _shape(network.config) == _shape(teachers[0].config)
+        alike = _shape(network.config) == _shape(teacher.config)
         self.inner_layers = range(COMPARED_LAYER_STEP, last, COMPARED_LAYER_STEP) if alike else range(0)
 
     def _states(self, network: Network, inputs: PackedBatch) -> tuple[list[Tensor], Tensor]:
@@ -62,12 +62,11 @@ class Distillation(nn.Module):
         return inner, state
 
     def forward(self, batch: MaskedBatch, inputs: PackedBatch) -> tuple[Tensor, Figures]:
-        recipe, device = self.recipe, self.teachers[0].device
+        recipe, device = self.recipe, self.teacher.device
         # A teacher reads with no band: a banded student learns what the whole example implies.
         with _as_teacher(device):
-            their_inner, their_last = self._states(self.teachers[0].network, batch.inputs)
-            lasts = [their_last, *(each.network(batch.inputs) for each in self.teachers[1:])]
-            target = self.teachers[-1].network.head(lasts[-1]).log_softmax(1)
+            their_inner, their_last = self._states(self.teacher.network, batch.inputs)
+            target = self.teacher.network.head(their_last).log_softmax(1)
         inner, last = self._states(self.network, inputs)
         with torch.autocast(device.type, enabled=False):
             logits = self.network.head(last)
@@ -79,10 +78,9 @@ class Distillation(nn.Module):
             figures = _masked_figures(logits.detach()[scored], batch)
             figures["masked_divergence"] = divergence[scored].sum() / max(len(scored), 1)
             loss = (divergence * weights).sum() / weights.sum()
-            for name, theirs in zip(("last_state", "larger_state"), lasts, strict=False):
-                ours = last if last.shape == theirs.shape else _mapped_onto(last, theirs)
-                figures[f"{name}_error"] = _relative_error(ours, theirs)
-                loss = loss + getattr(recipe, f"{name}_weight") * figures[f"{name}_error"]
+            ours = last if last.shape == their_last.shape else _mapped_onto(last, their_last)
+            figures["last_state_error"] = _relative_error(ours, their_last)
+            loss = loss + recipe.last_state_weight * figures["last_state_error"]
             if inner:
                 figures["inner_state_error"] = torch.stack(
                     list(map(_relative_error, inner, their_inner))

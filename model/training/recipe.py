@@ -19,7 +19,6 @@ class Recipe:
     start: str = ""
     network: dict[str, Any] = field(default_factory=dict)
     teacher: str = ""  # distil from this model; without one, train on the masked residues themselves
-    larger_teacher: str = ""  # its output is learned in place of the teacher's, and its last state too
     conversion_tokens: int = 400_000
     heads: int = 0  # the sub-heads that the last conversion keeps; 0 is all
     # Changes to these settings for a first stage, with `match_attention`, between conversion and a second refit.
@@ -45,7 +44,6 @@ class Recipe:
     masked_weight: float = 4.0  # of a masked position in the divergence from the teacher; others count 1
     last_state_weight: float = 1.0
     inner_state_weight: float = 1.0
-    larger_state_weight: float = 1.0
 
     storage: Storage = "fp32"
     save_every_seconds: float = 300.0
@@ -68,8 +66,12 @@ class Recipe:
         for name in ("decay_share", "drop_positions_at", "banded_share", "momentum"):
             if getattr(self, name) > 1:
                 raise InputError(f"{name} must lie between 0 and 1")
-        if (self.match_attention or self.larger_teacher) and not self.teacher:
-            raise InputError("match_attention and larger_teacher need a teacher")
+        if self.match_attention and not self.teacher:
+            raise InputError("match_attention needs a teacher")
+        if self.heads and (self.start or self.network):
+            raise InputError(
+                "heads prunes a converted teacher; to prune another model, use `lozenge convert`"
+            )
         if self.matching:
             self.matching_stage("converted")  # so that a mistake in it is found at once
         if bool(self.start) == bool(self.network) and (self.start or not self.teacher):
@@ -78,13 +80,7 @@ class Recipe:
             )
 
     def matching_stage(self, start: str) -> "Recipe":
-        stage = {
-            "start": start,
-            "matching": {},
-            "match_attention": True,
-            "larger_teacher": "",
-            "storage": "fp32",
-        }
+        stage = {"start": start, "heads": 0, "matching": {}, "match_attention": True, "storage": "fp32"}
         return _recipe(dataclasses.asdict(self) | self.matching | stage)
 
     def rate_factor(self, step: int) -> float:
