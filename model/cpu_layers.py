@@ -94,7 +94,7 @@ class WholeProjection(nn.Module):
             self.gelu,
             column_parts,
             torch.empty(threads, self.block_rows * x.shape[1], dtype=self.dtype).numpy(),
-            torch.zeros(threads, ROWS * LANES + x.shape[1] + 2 * self.block_rows).numpy(),
+            torch.zeros(threads, ROWS * LANES + x.shape[1] + self.block_rows).numpy(),
             np.empty((threads, self.block_rows), np.int32),
         )
         return out
@@ -109,12 +109,14 @@ class FusedNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         out = torch.empty(x.shape, dtype=self.dtype)
+        share_threads()
         rows.normalise(as_array(x), self.weight, self.bias, NORM_EPSILON, as_array(out))
         return out
 
 
 def tune(block: Block, dtype: torch.dtype) -> None:
-    """Put faster modules with the same results in the block's place, where there are any."""
+    """Put faster modules in the block's place, where there are any. They add to the residual stream in place."""
+    share_threads()
     for norm_name, name in _STAGES:
         norm, source = getattr(block, norm_name, None), getattr(block, name)
         fits = not any(size % RUN for size in source.weight.shape)

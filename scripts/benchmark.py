@@ -18,12 +18,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from contenders import Embedder, contenders_on
+from contenders import Embedder, contenders_on, is_peer
 from harness import made_up_proteins, memory_mib, print_header, print_row, samples, timed
 
 from lozenge.model.alphabet import MASK, VOCABULARY
 from lozenge.model.checkpoint import open_checkpoint
 from lozenge.model.devices import choose_device
+from lozenge.model.options import DEFAULT_MODEL
 from lozenge.model.oracles import agreement, reference_rows
 
 LEAST_COSINE = 0.999  # of a peer that counts
@@ -102,7 +103,7 @@ def compare(arguments: argparse.Namespace, device: torch.device, stack: ExitStac
         theirs = save_random_weights(theirs, Path(stack.enter_context(TemporaryDirectory())), device)
     ours = theirs if is_esm2 else arguments.model
     names = arguments.only or [name for name in contenders_on(device) if name != "papers-way" or not is_esm2]
-    models = {name: ours if name.startswith(("lozenge", "papers")) else theirs for name in names}
+    models = {name: theirs if is_peer(name) else ours for name in names}
     residues = arguments.residues or (400_000 if device.type == "cuda" else 12_000)
     sizes = [residues // 3] * 2 + [residues] * arguments.rounds
     warm_up, trial, *rounds = samples(arguments.fasta, sizes, arguments.longest)
@@ -131,8 +132,7 @@ def compare(arguments: argparse.Namespace, device: torch.device, stack: ExitStac
             seconds[name] += workers[name].submit(seconds_for, sequences).result()
 
     total = sum(len(each) for sequences in rounds for each in sequences)
-    peers = [name for name in seconds if not name.startswith(("lozenge", "papers"))]
-    counted = [name for name in peers if cosines[name][0] >= LEAST_COSINE] or names[:1]
+    counted = [name for name in seconds if is_peer(name) and cosines[name][0] >= LEAST_COSINE] or names[:1]
     best = min(counted, key=seconds.__getitem__)
     where = (
         torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
@@ -170,6 +170,8 @@ def main() -> None:
     device = choose_device(arguments.device)
     if unknown := set(arguments.only or ()) - set(known := contenders_on(device)):
         parser.error(f"there is no contender {min(unknown)}; choose from {', '.join(known)}")
+    if arguments.random_weights and arguments.model not in (*SHAPES, DEFAULT_MODEL):
+        parser.error(f"--random-weights knows the shapes of {', '.join(SHAPES)}")
     started = time.perf_counter()
     with ExitStack() as stack:
         compare(arguments, device, stack)

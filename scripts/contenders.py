@@ -190,6 +190,10 @@ def papers_way(dtype: torch.dtype, model: str, device: torch.device) -> list[Emb
     return _in_batches(forward, device)
 
 
+def is_peer(name: str) -> bool:
+    return not name.startswith(("lozenge", "papers"))
+
+
 def contenders_on(device: torch.device) -> dict[str, Callable[[str, torch.device], list[Embedder]]]:
     name, half = ("fp16", torch.float16) if device.type == "cuda" else ("bf16", torch.bfloat16)
     on_cpu = {

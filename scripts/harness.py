@@ -18,7 +18,6 @@ from lozenge.model.alphabet import STANDARD_RESIDUES
 from lozenge.server.formats.fasta import read_fasta
 
 LOZENGE = [sys.executable, "-m", "lozenge.server.cli"]
-ATTENTIONS = ("dual_triangle", "bidirectional", "causal")
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -67,18 +66,6 @@ def print_row(*cells: object) -> None:
 def print_header(*cells: object) -> None:
     print_row(*cells)
     print("|---" * len(cells) + "|")
-
-
-def spread(values: Sequence[float], digits: int) -> str:
-    """The mean, and the range over seeds."""
-    return f"{sum(values) / len(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
-
-
-def shape_for(attention: str, layers: int, hidden_size: int, heads: int) -> dict[str, str | int]:
-    """Networks with equally many weights: under dual-triangle attention each head is cut in two."""
-    heads *= 2 if attention == "dual_triangle" else 1
-    sizes = {"layers": layers, "hidden_size": hidden_size, "ffn_size": 4 * hidden_size}
-    return {"attention": attention, **sizes, "heads": heads, "head_width": hidden_size // heads}
 
 
 def memory_mib(pid: int, kind: str = "VmRSS") -> float:

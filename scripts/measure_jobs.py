@@ -17,7 +17,7 @@ from lozenge.model import load
 from lozenge.model.alphabet import STANDARD_RESIDUES
 from lozenge.model.checkpoint import write_checkpoint
 from lozenge.model.config import Config
-from lozenge.model.training.optimiser import random_network
+from lozenge.model.training.networks import random_network
 from lozenge.server.client import Client
 
 

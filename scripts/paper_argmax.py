@@ -7,14 +7,16 @@ from itertools import product
 
 import numpy as np
 import torch
-from harness import ATTENTIONS, print_header, print_row, shape_for, spread
+from harness import print_header, print_row
+from paper_common import ATTENTIONS, shape_for, spread
 from torch import Tensor
 from torch.nn import functional
 
 from lozenge.model.config import Config
 from lozenge.model.network import Network
 from lozenge.model.packing import PackedBatch, Segment
-from lozenge.model.training.optimiser import Optimiser, random_network
+from lozenge.model.training.networks import random_network
+from lozenge.model.training.optimiser import Optimiser
 from lozenge.model.training.recipe import Recipe
 
 # Each condition's positions, and whether its labels are drawn at random.

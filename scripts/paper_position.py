@@ -4,13 +4,14 @@ import argparse
 
 import numpy as np
 import torch
-from harness import ATTENTIONS, print_header, print_row, shape_for, spread
+from harness import print_header, print_row
+from paper_common import ATTENTIONS, shape_for, spread
 from torch import Tensor
 from torch.nn import functional
 
 from lozenge.model.config import Config
 from lozenge.model.packing import PackedBatch, Segment
-from lozenge.model.training.optimiser import random_network
+from lozenge.model.training.networks import random_network
 from lozenge.model.training.regression import Regression
 
 SEQUENCES, TOKENS = 1000, 256

@@ -11,7 +11,8 @@ from itertools import product
 from pathlib import Path
 
 import torch
-from harness import ATTENTIONS, print_header, print_row, shape_for, spread
+from harness import print_header, print_row
+from paper_common import ATTENTIONS, shape_for, spread
 
 from lozenge.model import load
 from lozenge.model.proteins import as_proteins

@@ -33,7 +33,7 @@ class Work:
         """With `batch_tokens` it is part of a job: it gives way to requests, and its batches are its own."""
         self.future: Future[list[Floats]] = Future()
         self.batch_tokens = batch_tokens
-        self.submitted_at = self.started_at = time.perf_counter()
+        self.started_at = time.perf_counter()
         self._started = False
         self._passes = (each for task in tasks for each in task.passes())
         self.next_pass: Pass | None = next(self._passes)
@@ -177,9 +177,8 @@ class Batcher:
             raise
         except Exception as error:
             if not isinstance(error, LozengeError):
-                self.engine.embed(
-                    "MKT"
-                )  # raises, and ends this thread, if the device is at fault and not the input
+                # Raises, and ends this thread, if the device is at fault and not the input.
+                self.engine.embed("MKT")
             if len(batch) == 1:
                 next(iter(batch)).fail(error)
                 return

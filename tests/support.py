@@ -14,7 +14,7 @@ import httpx
 
 from lozenge.model.checkpoint import write_checkpoint
 from lozenge.model.config import Config
-from lozenge.model.training.optimiser import random_network
+from lozenge.model.training.networks import random_network
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples" / "proteins.fasta"

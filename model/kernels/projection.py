@@ -53,7 +53,7 @@ def _quantise(source: Pointer, width: int, into: Places, row: int, trios: int) -
     below, above, norm = _extremes(source, width)
     if bytes_of(values) == 1:
         scale = (below + above) / BYTE_STEPS + 0 * norm + 1e-30
-        zero = np.ceil(below / scale - 0.5)
+        zero = np.ceil(below / scale)
     else:
         scale, zero = np.maximum(max(below, above) / LARGEST_VALUE, norm / LARGEST_NORM) + 1e-30, 0.0
     for at in range(0, width, LANES):

@@ -58,11 +58,10 @@ def _dot(emit: Emitter, total: Any, a: Any, b: Any, bytewise: bool) -> Any:
         parts = zip(*(emit.cut(whole, 16) for whole in (total, a, b)), strict=True)
         return emit.join([emit.asm(signature, text, "=v,0,v,v", each, side_effect=True) for each in parts])
     assert not bytewise
-    wide = ir.VectorType(WORD, 2 * LANES)
-    products = emit.mul(*(emit.sext(emit.bitcast(each, _HALVES), wide) for each in (a, b)))
-    return emit.add(
-        total, emit.add(*(emit.pick(products, products, range(odd, 2 * LANES, 2)) for odd in (0, 1)))
-    )
+    terms = 2 * total.type.count
+    halves, wide = ir.VectorType(ir.IntType(16), terms), ir.VectorType(WORD, terms)
+    products = emit.mul(*(emit.sext(emit.bitcast(each, halves), wide) for each in (a, b)))
+    return emit.add(total, emit.add(*(emit.pick(products, products, range(odd, terms, 2)) for odd in (0, 1))))
 
 
 @operation(types.int32)

@@ -27,8 +27,9 @@ from lozenge.model.files import published, remove, replace_durably
 from lozenge.model.network import Network
 from lozenge.model.training.conversion import convert
 from lozenge.model.training.data import BatchStream, Corpus
+from lozenge.model.training.networks import drop_positions, random_network
 from lozenge.model.training.objectives import AttentionMatching, Distillation, MaskedModelling
-from lozenge.model.training.optimiser import Optimiser, drop_positions, random_network
+from lozenge.model.training.optimiser import Optimiser
 from lozenge.model.training.recipe import Recipe
 from lozenge.model.weight_files import read_torch_file, weight_files
 

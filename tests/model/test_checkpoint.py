@@ -6,7 +6,7 @@ import torch
 
 from lozenge.model import CheckpointError, checkpoint, load
 from lozenge.model.checkpoint import open_checkpoint, write_checkpoint
-from lozenge.model.training.optimiser import random_network
+from lozenge.model.training.networks import random_network
 from support import save_tiny_model, tiny_config
 
 

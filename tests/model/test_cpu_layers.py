@@ -70,11 +70,28 @@ def test_a_non_finite_row_stays_so_and_spoils_no_other(dtype, value):
     assert torch.equal(after[[0, 1, 3, 4]], before[[0, 1, 3, 4]])
 
 
-def test_the_product_without_its_own_instructions_and_on_three_threads():
-    """numba's generic processor takes the path of AVX2 and Arm."""
+def test_loading_leaves_torchs_threads_as_they_were_set():
+    code = """
+import torch, lozenge.model
+torch.set_num_threads(1)
+lozenge.model.load().embed("MK")
+print(torch.get_num_threads())
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1\n"
+
+
+SKYLAKE = {
+    "NUMBA_CPU_NAME": "skylake-avx512",
+    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512dq",
+}
+
+
+# numba's generic processor takes the path of AVX2 and Arm. Skylake has AVX-512 without its dot products.
+@pytest.mark.parametrize("processor", [{"NUMBA_CPU_NAME": "generic"}, *[SKYLAKE] * HAS_WHOLE_DOT])
+def test_the_product_without_its_own_instructions_and_on_three_threads(processor):
     test = f"{__file__}::test_a_whole_number_product_equals_the_plain_one"
     threads = {"NUMBA_NUM_THREADS": "3", "OMP_NUM_THREADS": "3", "MKL_DYNAMIC": "false"}
-    env = os.environ | {"NUMBA_CPU_NAME": "generic"} | threads
+    env = os.environ | processor | threads
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", test], env=env, capture_output=True, text=True
     )

@@ -6,7 +6,7 @@ from lozenge.model import load
 from lozenge.model.alphabet import encode
 from lozenge.model.oracles import reference_rows
 from lozenge.model.packing import PackedBatch, Segment
-from lozenge.model.training.optimiser import random_network
+from lozenge.model.training.networks import random_network
 from support import protein, save_tiny_model, tiny_config
 
 POSITIONS = [

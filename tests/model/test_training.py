@@ -144,6 +144,7 @@ def test_distillation_converts_its_teacher_and_then_approaches_it(run, tmp_path)
         "batch_tokens=512",
         "steps=60",
         "muon_rate=0.002",
+        "heads=6",
         "matching.steps=60",
         "matching.batch_tokens=512",
     ]
@@ -155,6 +156,7 @@ def test_distillation_converts_its_teacher_and_then_approaches_it(run, tmp_path)
     for stage in ("run/matched", "run"):
         losses = [line["loss"] for line in log_of(tmp_path / stage)]
         assert np.mean(losses[-10:]) < 0.95 * np.mean(losses[:10])
+    assert [load(tmp_path / stage).config.heads for stage in ("run/matched", "run")] == [8, 6]
     assert str(tmp_path) not in (tmp_path / "run" / "config.json").read_text()
 
 
@@ -162,6 +164,7 @@ def test_distillation_converts_its_teacher_and_then_approaches_it(run, tmp_path)
     ("change", "words"),
     [
         ("steps=0", "nothing would be learned"),
+        ("heads=2", "lozenge convert"),
         ("stpes=1", "no setting 'stpes'"),
         ("steps=many", "type int"),
         ("network.heads=3", "even"),
