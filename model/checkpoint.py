@@ -17,13 +17,15 @@ from lozenge.model import esm2
 from lozenge.model.config import Config
 from lozenge.model.errors import CheckpointError, InputError
 from lozenge.model.network import Network
-from lozenge.model.options import Storage
+from lozenge.model.operations import ModelIdentity
+from lozenge.model.options import Precision, Storage
 from lozenge.model.weight_files import (
     LazyWeights,
     locate,
     read_json,
     read_torch_file,
     read_weights,
+    usual_name,
     weight_files,
 )
 
@@ -48,6 +50,9 @@ class Checkpoint:
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
+
+    def identity(self, precision: Precision, config: Config) -> ModelIdentity:
+        return ModelIdentity(self.name, self.fingerprint, precision, config)
 
     def fill(self, module: nn.Module, prefix: str = "") -> None:
         """Read the weights under `prefix` into `module`, as fp32."""
@@ -79,7 +84,7 @@ def open_checkpoint(model: str | Path) -> Checkpoint:
     """Find a model and check its weights' names. No weight is read yet."""
     path = locate(str(model))
     # A path is not a name: it would put the server's folders in every reply and output.
-    name = path.resolve().name if path == Path(model).expanduser() else str(model)
+    name = path.resolve().name if path == Path(model).expanduser() else usual_name(str(model))
     try:
         if path.is_file():
             checkpoint = Checkpoint(name, *esm2.from_fair_esm(read_torch_file(path)), [path])

@@ -18,17 +18,15 @@ from lozenge.model.devices import (
     choose_precision,
     tune_block,
 )
-from lozenge.model.errors import CheckpointError, InputError
+from lozenge.model.errors import CheckpointError
 from lozenge.model.network import Block
 from lozenge.model.operations import Embed, ModelIdentity, Operation, Predict, Score, joined_scores
 from lozenge.model.options import DEFAULT_MODEL, DEFAULT_TOP_K, LongMethod, Pooling, Precision, ScoreMethod
 from lozenge.model.packing import fill_batches
-from lozenge.model.proteins import Many, Protein, as_proteins
+from lozenge.model.proteins import Many, One, as_proteins, is_one, only_protein
 from lozenge.model.results import Embedding, Floats, Prediction, Scores
 from lozenge.model.runner import Runner
 from lozenge.model.tasks import Result, Task
-
-One = str | Protein
 
 
 def resolve(
@@ -70,7 +68,7 @@ class Engine:
 
     @cached_property
     def identity(self) -> ModelIdentity:
-        return ModelIdentity(self.name, self.checkpoint.fingerprint, self.precision, self.config)
+        return self.checkpoint.identity(self.precision, self.config)
 
     @overload
     def embed(self, inputs: One, pooling: Pooling = ..., layer: int = ...) -> Embedding: ...  # type: ignore[overload-overlap]
@@ -94,7 +92,7 @@ class Engine:
 
     def score(
         self,
-        sequence: One,
+        sequence: One | Many,
         mutants: Sequence[str] | None = None,
         method: ScoreMethod = "masked",
         offset: int = 1,
@@ -103,30 +101,31 @@ class Engine:
 
         `offset` is the number of the sequence's first residue.
         """
-        operation = Score(method, offset).checked(self.config)
-        if not isinstance(sequence, One):
-            raise InputError("score takes one sequence; call it once for each protein")
+        operation, protein = Score(method, offset).checked(self.config), only_protein(sequence)
         if mutants is None:
-            return self._apply(operation, sequence)
-        protein = next(as_proteins([sequence]))
+            return self._apply(operation, protein)
         tasks = operation.mutant_tasks(
             protein, self.config, [mutants] if isinstance(mutants, str) else list(mutants)
         )
         return joined_scores(protein.id, self.run(list(tasks)))
 
-    def pseudo_log_likelihood(self, inputs: Many) -> list[float]:
+    @overload
+    def pseudo_log_likelihood(self, inputs: One) -> float: ...  # type: ignore[overload-overlap]
+    @overload
+    def pseudo_log_likelihood(self, inputs: Many) -> list[float]: ...
+    def pseudo_log_likelihood(self, inputs: One | Many) -> Any:
         """For each sequence, the sum of its residues' log-probabilities, each masked alone."""
-        return [each.scores[0] for each in self.run(list(self._tasks(Score("pll"), inputs)))]
+        results = self._apply(Score("pll"), inputs)
+        return results.scores[0] if is_one(inputs) else [each.scores[0] for each in results]
 
     def _tasks(self, operation: Operation, inputs: One | Many) -> Iterator[Task[Any]]:
         operation = operation.checked(self.config)
-        items = [inputs] if isinstance(inputs, One) else inputs
-        return (operation.task(protein, self.config) for protein in as_proteins(items))
+        return (operation.task(protein, self.config) for protein in as_proteins(inputs))
 
     def _apply(self, operation: Operation, inputs: One | Many) -> Any:
         # Listed first, so that a bad record is found before any work is done.
         results = list(self.run(list(self._tasks(operation, inputs))))
-        return results[0] if isinstance(inputs, One) else results
+        return results[0] if is_one(inputs) else results
 
     def run(
         self, tasks: Iterable[Task[Result]], advance: Callable[[int], object] | None = None

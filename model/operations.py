@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -72,7 +73,10 @@ class Predict:
     def checked(self, config: Config) -> "Predict":
         if not 1 <= self.top_k <= len(STANDARD_RESIDUES):
             raise InputError(f"top_k is {self.top_k}; choose from 1 to {len(STANDARD_RESIDUES)}")
-        return Predict(sorted(set(self.positions)), self.top_k)
+        try:
+            return Predict(sorted(set(map(operator.index, self.positions))), self.top_k)
+        except TypeError:
+            raise InputError("positions must be a list of whole numbers, such as [5, 17]") from None
 
     def task(self, protein: Protein, config: Config) -> PredictTask:
         return PredictTask(protein, config, self.positions, self.top_k)

@@ -4,9 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from pathlib import PurePath
 from typing import Any, NamedTuple
+
+from Bio.Seq import MutableSeq, Seq
+from Bio.SeqRecord import SeqRecord
 
 from lozenge.model.alphabet import MASK_TEXT
 from lozenge.model.errors import InputError
@@ -21,6 +24,7 @@ _REMOVED = [
     (re.compile(r"[-.]+"), "removed gaps"),
 ]
 _NOT_TEXT = re.compile(r"[\0\ud800-\udfff]")
+_RESIDUE_RUN = re.compile(r"[A-Z]{20}")
 _PROTEIN_ONLY = re.compile(r"^M|[EFIJLOPQZ<]")
 # In a file of proteins, a record this long is no peptide that merely happens to spell DNA.
 NUCLEOTIDE_RECORD = 50
@@ -50,6 +54,7 @@ class Protein:
         return count_positions(self.sequence)
 
 
+One = str | Protein
 Many = Iterable[str | tuple[str, str] | Protein] | Mapping[str, str]
 
 
@@ -120,6 +125,7 @@ def _describe_invalid(character: str, position: int) -> str:
         "/": "give each chain a record of its own",
         ">": "a header belongs on a line of its own, in a FASTA file",
         "<": f"write a masked residue as {MASK_TEXT}",
+        "[": f"write a masked residue as {MASK_TEXT}, and a modified one as its plain letter",
     }
     remedy = remedies.get(character, "remove it, or write X for an unknown residue")
     return f"has the invalid character {character!r} at position {position}; {remedy}"
@@ -157,7 +163,7 @@ class Intake:
         for text, original_id, description in _unless_nucleotides(iter(records)):
             self._count += 1
             try:
-                _check_header(original_id, description)
+                _check_header(original_id, description, has_sequence=bool(text))
                 sequence, notes = clean(text)
                 _check_sequence(sequence)
             except InputError as error:
@@ -174,7 +180,9 @@ class Intake:
         self._on_invalid(error)
 
 
-def _check_header(original_id: str, description: str) -> None:
+def _check_header(original_id: str, description: str, has_sequence: bool) -> None:
+    if not has_sequence and _RESIDUE_RUN.search(original_id + description):
+        raise InputError("has its sequence on its header's line; break the line, or give curl --data-binary")
     if _NOT_TEXT.search(original_id + description):
         raise InputError("has a NUL or a broken character in its header; remove it")
     if len(original_id) > MAX_ID_CHARACTERS:
@@ -202,12 +210,24 @@ def _unless_nucleotides(records: Iterator[Record]) -> Iterator[Record]:
     return chain(head, records)
 
 
-def as_proteins(inputs: Many) -> Iterator[Protein]:
+def is_one(inputs: object) -> bool:
+    """Each of these can be iterated, and would then be taken for as many proteins as it has letters."""
+    return isinstance(inputs, str | Protein | Seq | MutableSeq | SeqRecord)
+
+
+def only_protein(inputs: One | Many) -> Protein:
+    proteins = list(islice(as_proteins(inputs), 2))
+    if len(proteins) != 1:
+        raise InputError("score takes one sequence; call it once for each protein")
+    return proteins[0]
+
+
+def as_proteins(inputs: One | Many) -> Iterator[Protein]:
     """Clean sequences, (id, sequence) pairs, a mapping of those, or Biopython's records. Proteins are clean."""
     if isinstance(inputs, PurePath):
         raise InputError("got a path; read the file with lozenge.server.formats.fasta.read_fasta")
     intake = Intake()
-    items: Iterable[Any] = inputs.items() if isinstance(inputs, Mapping) else inputs
+    items: Any = [inputs] if is_one(inputs) else inputs.items() if isinstance(inputs, Mapping) else inputs
     for already_clean, run in groupby(items, lambda item: isinstance(item, Protein)):
         if already_clean:
             yield from run
@@ -217,10 +237,10 @@ def as_proteins(inputs: Many) -> Iterator[Protein]:
 
 def _record(item: Any) -> Record:
     match item:
-        case str():
-            return Record(item)
-        case (str(name), str(sequence)):
-            return Record(sequence, name)
-        case object(seq=letters, id=str(name)):
-            return Record(str(letters), name)
+        case str() | Seq() | MutableSeq():
+            return Record(str(item))
+        case SeqRecord():
+            return Record(str(item.seq), item.id or "")
+        case (str(name), sequence):
+            return Record(_record(sequence).text, name)
     raise InputError(f"got a {type(item).__name__}; give strings, (id, sequence) pairs or proteins")

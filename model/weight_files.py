@@ -23,6 +23,12 @@ BUNDLED = Path(__file__).parent / "weights" / DEFAULT_MODEL
 _WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
 
 
+def usual_name(model: str) -> str:
+    """ESM2-8M and fair-esm's esm2_t6_8M_UR50D are both esm2-8m."""
+    spellings = {Path(repository).name.lower(): name for name, repository in HUB_MODELS.items()}
+    return model.lower() if model.lower() in HUB_MODELS else spellings.get(model.lower(), model)
+
+
 def locate(model: str) -> Path:
     """The folder or file that `--model` names, downloaded if need be."""
     if model == DEFAULT_MODEL:
@@ -30,7 +36,7 @@ def locate(model: str) -> Path:
     path = Path(model).expanduser()
     if model not in HUB_MODELS and model and path.exists():
         return path
-    repository = HUB_MODELS.get(model, model)
+    repository = HUB_MODELS.get(usual_name(model), model)
     if repository.count("/") != 1 or repository[0] in "./~" or path.suffix == ".pt":
         names = ", ".join([DEFAULT_MODEL, *HUB_MODELS])
         raise CheckpointError(

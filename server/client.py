@@ -47,7 +47,8 @@ class Client:
         key = (api_key or os.environ.get("LOZENGE_API_KEY", "")).strip()
         try:
             self._http = httpx.Client(
-                base_url=url if "://" in url else f"http://{url}",
+                # OpenAI's SDK wants the address with /v1, so people have it in that form.
+                base_url=(url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"),
                 headers={b"Authorization": f"Bearer {key}".encode()} if key else {},
                 timeout=httpx.Timeout(None, connect=10),
                 event_hooks={"response": [lambda _: setattr(self, "_has_answered", True)]},
@@ -89,8 +90,8 @@ class Client:
         self, inputs: Inputs, positions: Sequence[int] = (), top_k: int = DEFAULT_TOP_K
     ) -> list[Prediction]:
         results = []
-        options = {"positions": [int(position) for position in positions], "top_k": top_k}
-        for tasks, response in self._in_pieces("/v1/predict", inputs, Predict(positions, top_k), options):
+        operation = Predict(positions, top_k).checked(self.model.config)
+        for tasks, response in self._in_pieces("/v1/predict", inputs, operation, vars(operation)):
             for task, result in zip(tasks, response.json()["results"], strict=True):
                 sites = [
                     Site(site["position"], [Candidate(**each) for each in site["top"]])
@@ -171,11 +172,7 @@ class Client:
         """Cleaned and named here, so that ids stay distinct and record numbers right across requests."""
         config, limits = self.model.config, self.info["limits"]
         operation = operation.checked(config)
-        proteins = (
-            read_fasta(inputs)
-            if isinstance(inputs, Path)
-            else as_proteins([inputs] if isinstance(inputs, str) else inputs)
-        )
+        proteins = read_fasta(inputs) if isinstance(inputs, Path) else as_proteins(inputs)
         most_tokens = min(
             limits["max_request_tokens"],
             limits["max_queued_tokens"],

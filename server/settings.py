@@ -47,13 +47,12 @@ class ModelSettings:
         """What `load` would give, and its tokens in a batch, without loading the weights."""
         from lozenge.model.checkpoint import open_checkpoint
         from lozenge.model.engine import resolve
-        from lozenge.model.operations import ModelIdentity
 
         checkpoint = open_checkpoint(self.model)
         _, precision, config, batch_tokens = resolve(
             checkpoint, self.device, self.precision, self.long_method, self.max_batch_tokens
         )
-        return ModelIdentity(checkpoint.name, checkpoint.fingerprint, precision, config), batch_tokens
+        return checkpoint.identity(precision, config), batch_tokens
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,9 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
         "large runs", "An interrupted run goes on when the same command is given again."
     )
     group.add_argument(
-        "--skip-invalid", action="store_true", help="list bad records in OUT.skipped.tsv, and go on"
+        "--skip-invalid",
+        action="store_true",
+        help="go on without bad records (listed in OUT.skipped.tsv) or mutants",
     )
     group.add_argument(
         "--dry-run", action="store_true", help="report records, problems, output size and time"
@@ -153,7 +155,10 @@ def _embed(parser: argparse.ArgumentParser) -> None:
         "--key", choices=get_args(KeyKind), help="what names a record (default: id; header for pt)"
     )
     parser.add_argument(
-        "--dtype", choices=["float32", "float16"], default="float32", help="of the stored values"
+        "--dtype",
+        choices=["float32", "float16"],
+        default="float32",
+        help="of the stored values (default: float32)",
     )
     parser.add_argument(
         "--server", metavar="URL", help="have a Lozenge server compute; LOZENGE_API_KEY holds its key"
@@ -169,7 +174,11 @@ def _predict(parser: argparse.ArgumentParser) -> None:
         help="1-based, each masked alone; every <mask> is predicted too",
     )  # fmt: skip
     parser.add_argument(
-        "--top-k", type=int, default=DEFAULT_TOP_K, metavar="K", help="residues listed at a position"
+        "--top-k",
+        type=int,
+        default=DEFAULT_TOP_K,
+        metavar="K",
+        help="residues listed at a position (default: %(default)s)",
     )
     _add_job(parser)
 
@@ -296,8 +305,11 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, add_flags, handler, loads_model, summary in _COMMANDS:
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        command.set_defaults(handler=handler)
+        command.set_defaults(handler=handler, refuse=command.error)
         add_flags(command)
         if loads_model:
             _add_settings(command, "model", ModelSettings)
-    return parser.parse_args(argv)
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        arguments.refuse(f"unrecognized arguments: {' '.join(unknown)}")
+    return arguments

@@ -31,7 +31,7 @@ from lozenge.server.cli.streams import (
     rereadable,
 )
 from lozenge.server.formats import json_lines
-from lozenge.server.formats.outputs import FORMATS, embedding_format
+from lozenge.server.formats.outputs import FORMATS, check_suffix, embedding_format
 from lozenge.server.jobs.runner import Job, skipped_list
 from lozenge.server.jobs.spec import JobSpec
 from lozenge.server.jobs.workers import ServerWorker, Workers, local_workers
@@ -50,6 +50,7 @@ def embed(arguments: Namespace) -> None:
 
 
 def predict(arguments: Namespace) -> None:
+    check_suffix(arguments.output, "jsonl")
     operation = Predict(arguments.positions, arguments.top_k)
     if arguments.output or arguments.dry_run:
         run_job(arguments, operation, "jsonl")

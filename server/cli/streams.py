@@ -74,7 +74,9 @@ def check_output(
     output: Path, force: bool, *inputs: str | Path | None, is_own: Callable[[Path], bool] | None = None
 ) -> None:
     """Refuse now what could not be written later. For a folder, `is_own` knows the files that it may hold."""
-    if not output.name or not output.parent.is_dir():
+    if not output.name:
+        raise InputError(f"{output} is a folder; give the output's own name")
+    if not output.parent.is_dir():
         raise InputError(f"the folder of {output} does not exist; create it, or give another output")
     if not output.exists():
         return

@@ -56,14 +56,19 @@ def verify(arguments: Namespace) -> None:
         else:
             print("fair-esm: not installed, so not compared; it is in the `esm` extra")
     least_mean, least_worst = LEAST_COSINE[engine.precision]
+    if arguments.input:
+        least_mean = (
+            least_worst  # the bound on the mean is over varied proteins, and a file may hold just one
+        )
     sound = True
     for name, reference in references.items():
         mean, worst, error = agreement(rows, reference(engine.checkpoint, sequences))
         sound &= mean >= least_mean and worst >= least_worst
         print(f"against {name}: mean cosine {mean:.6f}, worst {worst:.6f}, largest error {error:.2g}")
     if not sound:
+        remedy = "--precision fp32" + ("" if engine.device.type == "cpu" else ", or --device cpu")
         raise LozengeError(
             f"{engine.precision} should reach a mean cosine of {least_mean} and a worst of {least_worst}; "
-            "use --precision fp32, or --device cpu"
+            f"use {remedy}"
         )
     print("ok")

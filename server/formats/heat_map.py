@@ -48,9 +48,14 @@ def draw(path: Path, image_format: str, protein: Protein, scores: Scores, offset
             top = axes.secondary_xaxis("top")
             top.set_xticks(range(start, start + len(letters)), list(letters), fontsize=7)
             top.tick_params(length=0)
-    all_axes[-1].set_xlabel("position")
+    all_axes[-1].set_xlabel("position (a dot marks the wild type)" if width <= _ROW_POSITIONS else "position")
     figure.suptitle(f"{protein.id[:80]}, scored by {model}", parse_math=False)
     figure.colorbar(
-        image, ax=all_axes, shrink=min(1.5 / rows, 1), pad=0.01, label="log p(mutant) - log p(wild type)"
+        image,
+        ax=all_axes,
+        shrink=min(1.5 / rows, 1),
+        pad=0.01,
+        extend="both",
+        label="log p(mutant) - log p(wild type)",
     )
     figure.savefig(path, format=image_format, dpi=150)

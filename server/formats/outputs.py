@@ -64,6 +64,12 @@ def embedding_format(path: Path) -> str:
     for name in ("h5", "npz", "parquet"):
         if path.suffix.lower() in FORMATS[name].suffixes:
             return name
-    raise InputError(
-        f"cannot tell the format of {path.name}; end it in .h5, .npz or .parquet, or give --format"
-    )
+    raise InputError(f"cannot tell the format of {path}; end it in .h5, .npz or .parquet, or give --format")
+
+
+def check_suffix(path: Path | None, format_name: str) -> None:
+    """Refuse a name that promises another format than the one that will be written."""
+    promises = {".gz", ".tsv", ".xls", ".xlsx"}.union(*(each.suffixes for each in FORMATS.values()))
+    own = FORMATS[format_name].suffixes
+    if path and path.suffix.lower() in promises.difference(own):
+        raise InputError(f"this command cannot write {path.suffix}; end the output's name in {own[0]}")

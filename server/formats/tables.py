@@ -42,7 +42,11 @@ def _plain(heading: str) -> str:
 def read_table(path: Path, names: Sequence[str]) -> Table:
     """Read a table whose header has a column with one of `names`. That row also shows the delimiter."""
     with path.open("rb") as file:
-        lines = io.StringIO(TextInput(file, MAX_TABLE_BYTES).read()).readlines()
+        try:
+            lines = io.StringIO(TextInput(file, MAX_TABLE_BYTES).read()).readlines()
+        except InputError as error:
+            error.add_note(f'The table is {path}; from Excel, save it as "CSV UTF-8"')
+            raise
     wanted = set(map(_plain, names))
     try:
         for number, line in enumerate(lines[:_HEADER_WITHIN_ROWS]):
@@ -55,7 +59,8 @@ def read_table(path: Path, names: Sequence[str]) -> Table:
     except csv.Error as error:
         raise InputError(f"{path} is not a well-formed table ({error}); look for an unclosed quote") from None
     raise InputError(
-        f"{path} has no column named {' or '.join(map(repr, names[:2]))}; add a header row with that name"
+        f"{path} has no column named {' or '.join(map(repr, names[:2]))}, and starts with "
+        f"{''.join(lines[:1]).strip()[:200]!r}; add a header row with that name"
     )
 
 

@@ -141,7 +141,7 @@ def validated(model: type[Model], values: Any) -> Model:
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        raise InputError(describe_invalid(error.errors(include_input=False))) from None
+        raise InputError(describe_invalid(error.errors(include_input=False), model.model_fields)) from None
 
 
 @dataclass

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import logging
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -63,7 +63,7 @@ _STATUS: list[tuple[type[Exception], int, str]] = [
 ]
 
 
-def describe_invalid(errors: Sequence[Mapping[str, Any]]) -> str:
+def describe_invalid(errors: Sequence[Mapping[str, Any]], known: Iterable[str] = ()) -> str:
     """The first of pydantic's errors, without the input that it would echo."""
     error = errors[0]
     where = (
@@ -71,7 +71,8 @@ def describe_invalid(errors: Sequence[Mapping[str, Any]]) -> str:
         or "the body"
     )
     if error["type"] == "extra_forbidden":
-        return f"{where!r} is not an option or field of this route; see /docs for those that are"
+        options = f", which takes {', '.join(known)}" if known and len(error["loc"]) == 1 else ""
+        return f"{where!r} is not an option or field of this route{options}; see /docs"
     return f"{where}: {error['msg']}"
 
 

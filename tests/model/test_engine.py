@@ -101,6 +101,14 @@ def test_inputs_may_be_strings_pairs_mappings_or_proteins(tiny):
     assert [each.length for each in tiny.iter_embed(read_fasta(EXAMPLE))] == list(map(len, SEQUENCES))
 
 
+def test_one_biopython_sequence_is_one_protein(tiny):
+    record = next(SeqIO.parse(EXAMPLE, "fasta"))
+    found = [tiny.embed(record), tiny.embed(record.seq), *tiny.embed({"a": record, "b": record.seq})]
+    assert [each.length for each in found] == [len(record)] * 4
+    assert tiny.score(iter([record])).id == record.id
+    assert [tiny.pseudo_log_likelihood(record.seq)] == tiny.pseudo_log_likelihood([record])
+
+
 def test_a_named_position_is_masked_alone(small):
     masked = UBIQUITIN[:43] + "<mask>" + UBIQUITIN[44:]
     written, named = small.predict(masked, top_k=20), small.predict(UBIQUITIN, [44, 5], top_k=20)
@@ -122,6 +130,8 @@ def test_a_named_position_is_masked_alone(small):
         (lambda engine: engine.embed("proteins.fasta"), "a file's name"),
         (lambda engine: engine.embed(EXAMPLE), "read_fasta"),
         (lambda engine: engine.embed(["ATGGCG", "TTAGCA"]), "nucleotides"),
+        (lambda engine: engine.embed(">a b " + UBIQUITIN), "a line of its own"),
+        (lambda engine: engine.predict("MK", "1,2"), "list of whole numbers"),
         (lambda engine: engine.embed([3]), "give strings"),
         (lambda engine: engine.predict("MK"), "nothing to predict"),
         (lambda engine: engine.predict("MK", [0]), "no position 0"),

@@ -166,6 +166,6 @@ def test_loading_is_strict(esm2_8m, tmp_path, damage, words):
 
 
 def test_verify_compares_with_fair_esm(esm2_8m, run):
-    outcome = run("verify", "--model", "esm2-8m", "--precision", "fp32")
+    outcome = run("verify", "--model", "esm2_t6_8M_UR50D", "--precision", "fp32")
     assert outcome.status == 0
     assert "against fair-esm: mean cosine 1.000000" in outcome.out

@@ -73,6 +73,19 @@ def test_a_wrong_table_is_refused_with_its_cause(score, table, words):
     assert not Path("out.csv").exists()
 
 
+def test_a_stop_codon_is_named_by_its_row_or_left_without_a_score(score, tiny):
+    table = "mutant\nI44A\nK6*\nK6R\n"
+    assert "1 of 3 rows cannot be scored: in row 2" in score(table).err
+    outcome = score(table, "--skip-invalid")
+    assert "1 of 3 rows got no score" in outcome.err
+    first, stop, last = (row[1] for row in rows_of(outcome.out)[1:])
+    assert stop == ""
+    assert [float(first), float(last)] == pytest.approx(
+        tiny.score(UBIQUITIN, ["I44A", "K6R"]).scores, abs=1e-5
+    )
+    assert score(table, "--skip-invalid", "--offset", "3").status
+
+
 def test_offset_and_column(score):
     assert (
         rows_of(score("change\nI144A\n", "--offset", 101, "--column", "change").out)[1][1]
