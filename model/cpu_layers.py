@@ -1,7 +1,12 @@
 """Stand-ins for `Projection` and `Norm` that run inference faster on a CPU."""
 
+import threading
+from functools import lru_cache
+from typing import Any
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from lozenge.model.checkpoint import quantise_rows
@@ -24,6 +29,19 @@ def _added(y: Tensor, residual: Tensor | None) -> Tensor:
         return residual.add_(y)
     rows.accumulate(as_array(residual), as_array(y))
     return residual
+
+
+@lru_cache(maxsize=32)
+def _scratch(
+    caller: int, threads: int, block_rows: int, width: int, dtype: torch.dtype
+) -> list[NDArray[Any]]:
+    """Kept for each calling thread. From torch, which aligns it to cache lines."""
+    sizes = (
+        (block_rows * width, dtype),
+        (ROWS * LANES + width + block_rows, torch.float32),
+        (block_rows, torch.int32),
+    )
+    return [torch.zeros(threads, size, dtype=kind).numpy() for size, kind in sizes]
 
 
 class PackedProjection(nn.Module):
@@ -76,13 +94,10 @@ class WholeProjection(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         out = torch.empty(len(x), len(self.bias), dtype=torch.bfloat16) if residual is None else residual
-        threads = share_threads()
-        # With few rows, threads divide the columns too, and each reads less of the weights.
-        column_parts = next(
-            parts
-            for parts in range(1, threads + 1)
-            if threads % parts == 0 and (len(x) * parts >= threads * LEAST_BLOCK_ROWS or parts == threads)
-        )
+        threads, (count, width) = share_threads(), x.shape
+        # With few rows, threads share blocks, and each reads less of the weights.
+        side_by_side = min(threads, max(count // LEAST_BLOCK_ROWS, 1))
+        blocks = -(-count // (self.block_rows * side_by_side)) * side_by_side
         projection.project(
             as_array(x.contiguous()),
             self.norm,
@@ -92,10 +107,8 @@ class WholeProjection(nn.Module):
             as_array(out),
             self.trios,
             self.gelu,
-            column_parts,
-            torch.empty(threads, self.block_rows * x.shape[1], dtype=self.dtype).numpy(),
-            torch.zeros(threads, ROWS * LANES + x.shape[1] + self.block_rows).numpy(),
-            np.empty((threads, self.block_rows), np.int32),
+            np.zeros((blocks, 8), np.int64),
+            *_scratch(threading.get_ident(), threads, self.block_rows, width, self.dtype),
         )
         return out
 

@@ -14,7 +14,7 @@ DTYPES = {
     "int8": torch.int8,
 }
 GPU_BATCH_TOKENS = 16_384
-BATCH_TOKENS_PER_THREAD = 1024
+BATCH_TOKENS_PER_THREAD = 2048
 
 
 def gpus() -> list[str]:

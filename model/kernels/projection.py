@@ -19,6 +19,7 @@ from lozenge.model.kernels.simd import (
     prefetch,
     splat,
     store,
+    take_ticket,
 )
 from lozenge.model.kernels.vectors import LANES, ROWS, Pointer
 from lozenge.model.kernels.whole_numbers import RUN, multiply_whole, paired_term, store_whole
@@ -83,14 +84,16 @@ def _multiply(
     bias: Pointer,
     out: NDArray[Any],
     options: tuple[int, bool],
-    panels: tuple[int, int],
+    tickets: Pointer,
     sums: Pointer,
 ) -> None:
     (trios, activate), (rows, width), words = options, out.shape, weights[0].shape[1]
     adds = bytes_of(address(out)) == 4
     # Each tile fetches its share of the next panel, which may have to come from main memory.
     pace = -(-LANES // -(-rows // ROWS))
-    for column in range(panels[0] * LANES, panels[1] * LANES, LANES):
+    coming = take_ticket(tickets) * LANES
+    while coming < width:
+        column, coming = coming, take_ticket(tickets) * LANES
         panel = address(weights[0]) + column * words
         scales, offsets = load(address(weights[1]) + column), load(bias + column)
         for top in range(0, rows, ROWS):
@@ -106,7 +109,7 @@ def _multiply(
                 address(weights[2]) + column,
                 words,
                 trios,
-                panel + (LANES + top // ROWS * pace) * words,
+                address(weights[0]) + (coming + top // ROWS * pace) * words,
                 pace,
             )
             for row in range(ROWS):
@@ -118,11 +121,6 @@ def _multiply(
             for row in range(min(ROWS, rows - top)):
                 value = load(sums + row * LANES)
                 store(corner + row * width, value + load(corner + row * width) if adds else value)
-
-
-@inlined_step
-def _share(total: int, part: int, parts: int) -> tuple[int, int]:
-    return total * part // parts, total * (part + 1) // parts
 
 
 @kernel
@@ -137,22 +135,26 @@ def project(
     out: NDArray[Any],  # bf16 is overwritten; fp32 is the residual stream, and is added to
     trios: int,
     activate: bool,
-    column_parts: int,
+    tickets: NDArray[np.int64],  # [block of rows, a cache line of zeros]: counts the panels that are taken
     values: NDArray[Any],  # [thread, a block of rows]
     floats: NDArray[np.float32],  # [thread, a tile of sums, a normalised row, then a block's scales]
     terms: NDArray[np.int32],  # [thread, row of a block]
 ) -> None:
-    """A thread takes the same rows in every projection, so that activations stay in its core's caches."""
+    """A thread starts on the same rows in every projection, so that activations stay in its core's caches.
+
+    It then helps with the panels that others have not reached, so that none waits for a slow core.
+    """
     for thread in prange(len(values)):
-        row_part, column_part = divmod(np.int64(thread), column_parts)
-        first, last = _share(-(-len(x) // ROWS), row_part, len(values) // column_parts)
-        blocks = -(-(last - first) * ROWS // terms.shape[1])
+        blocks, tiles = len(tickets), -(-len(x) // ROWS)
         sums, width = address(floats[thread]), x.shape[1]
         normalised = sums + ROWS * LANES
         inputs = address(values[thread]), normalised + width, address(terms[thread])
-        for block in range(blocks):
-            start, stop = _share(last - first, block, blocks)
-            top, bottom = (first + start) * ROWS, (first + stop) * ROWS
+        for turn in range(blocks):
+            block = (np.int64(thread) * blocks // len(values) + turn) % blocks
+            # Only a glance, which may be out of date: the ticket decides.
+            if tickets[block, 0] >= len(panels):
+                continue
+            top, bottom = tiles * block // blocks * ROWS, tiles * (block + 1) // blocks * ROWS
             for row in range(top, min(bottom, len(x))):
                 source = address(x) + row * width
                 if len(norm):
@@ -166,6 +168,6 @@ def project(
                 address(bias),
                 out[top:bottom],
                 (trios, activate),
-                _share(len(panels), column_part, column_parts),
+                address(tickets[block]),
                 sums,
             )
