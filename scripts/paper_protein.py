@@ -36,9 +36,9 @@ def scores(attention: str, positions: str, arguments: argparse.Namespace) -> lis
     torch.set_num_threads(1)
     corpus = Corpus(read_fasta(arguments.train))
     stretches = pieces([each.sequence for each in read_fasta(arguments.long)], LONG)
-    shape = shape_for(attention, layers=4, hidden_size=256, heads=4)
+    shape = shape_for(attention, layers=3, hidden_size=128, heads=4)
     changes = [f"network.{name}={value}" for name, value in shape.items()] + POSITIONS[positions]
-    changes += [f"steps={arguments.steps}", "batch_tokens=16384", "batches_per_step=1", "warmup_steps=40"]
+    changes += [f"steps={arguments.steps}", "batch_tokens=4096", "batches_per_step=1", "warmup_steps=40"]
     changes += ["muon_rate=3e-3", "adamw_rate=3e-3"]
     found = []
     for seed in range(arguments.seeds):
@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--device", default="auto")
     arguments = parser.parse_args()
-    # One of these models is too small to keep a GPU busy.
+    # One of these models is too small to share between cores, or to keep a GPU busy.
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         runs = {cell: pool.submit(scores, *cell, arguments) for cell in product(ATTENTIONS, POSITIONS)}
         print_header(
