@@ -155,7 +155,7 @@ def project(
             if tickets[block, 0] >= len(panels):
                 continue
             top, bottom = tiles * block // blocks * ROWS, tiles * (block + 1) // blocks * ROWS
-            for row in range(top, min(bottom, len(x))):
+            for row in range(top, min(bottom, len(x))):  # type: ignore[call-overload]
                 source = address(x) + row * width
                 if len(norm):
                     normalise_row(source, normalised, address(norm), address(norm) + width, epsilon, width)
