@@ -4,6 +4,7 @@ import asyncio
 import base64
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Annotated, Any, TypeVar
 
@@ -27,7 +28,8 @@ from lozenge.server.http.openapi import MASKED_UBIQUITIN, UBIQUITIN, request_bod
 
 Parsed = TypeVar("Parsed")
 
-_SMALL_REPLY_BYTES = 2**16
+# Results up to these sizes are serialised on the event loop, since handing them to a thread would take longer.
+_SMALL_JSON_BYTES, _SMALL_EMBEDDING_BYTES = 2**16, 2**20
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Order:
     tasks: list[Task[Any]]
     serialise: Callable[[Iterator[Any]], Iterable[bytes]]
     file_format: str | None = None
+    small_bytes: int = _SMALL_JSON_BYTES
 
 
 def _proteins(body: Body, records: Iterable[Record]) -> list[Protein]:
@@ -75,11 +78,10 @@ def _embed_order(body: Body, model: ModelIdentity) -> Order:
     operation = options.operation().checked(model.config)
     tasks = _tasks(body, records, operation, model)
     if options.format == "json":
-        return Order(tasks, _results_json(model))
-    attributes = operation.attributes(model)
-    return Order(
-        tasks, lambda results: replies.file_pieces(options.format, results, attributes), options.format
-    )
+        return Order(tasks, _results_json(model), small_bytes=_SMALL_EMBEDDING_BYTES)
+    serialise = partial(replies.file_pieces, options.format, attributes=operation.attributes(model))
+    quick = options.format == "npz" and len(tasks) == 1
+    return Order(tasks, serialise, options.format, _SMALL_EMBEDDING_BYTES if quick else 0)
 
 
 def _predict_order(body: Body, model: ModelIdentity) -> Order:
@@ -198,10 +200,10 @@ async def _answer(request: Request, read_order: Callable[[Body, ModelIdentity], 
 
     pieces = order.serialise(replies.presented(order.tasks, computed.result()))
     if order.file_format is None:
-        response = replies.reply(pieces, size <= _SMALL_REPLY_BYTES)
+        response = replies.reply(pieces, size <= order.small_bytes)
     else:
         format_ = FORMATS[order.file_format]
-        response = replies.reply(pieces, False, format_.media_type)
+        response = replies.reply(pieces, size <= order.small_bytes, format_.media_type)
         response.headers["Content-Disposition"] = f'attachment; filename="embeddings{format_.suffixes[0]}"'
     # Lets a client that sends many requests notice a restart with another model.
     response.headers["X-Model-Digest"] = model.digest
