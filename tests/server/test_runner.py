@@ -14,16 +14,21 @@ from lozenge.model.engine import Engine
 from support import LOZENGE, fasta, protein, read_h5, save_tiny_model, wait_until
 
 SEQUENCES = [protein(20 + 37 * n % 400, n) for n in range(60)]
-# The command line, with shards committed often and each unit slowed, so that a kill lands mid-run.
-SLOWED = """
-import sys, time
-from lozenge.model.engine import Engine
+# The command line, with a shard for each unit.
+COMMITTING = """
+import sys
 from lozenge.server.cli import main
 from lozenge.server.jobs import shards
-shards.COMMIT_SECONDS, compute = 0.1, Engine.compute
-Engine.compute = lambda *arguments: time.sleep(0.05) or compute(*arguments)
+shards.COMMIT_SECONDS = 0
 sys.exit(main())
 """
+# It stalls after four units, so that a kill lands mid-run however slow the machine is.
+STALLING = f"""
+import time
+from lozenge.model.engine import Engine
+compute, pauses = Engine.compute, [600, 0, 0, 0, 0]
+Engine.compute = lambda *arguments: time.sleep(pauses.pop()) or compute(*arguments)
+{COMMITTING}"""
 
 
 @pytest.fixture
@@ -58,9 +63,9 @@ def shards():
 def started(command):
     before = len(shards())
     process = subprocess.Popen(
-        [sys.executable, "-c", SLOWED, *command, "out.h5"], stderr=subprocess.PIPE, text=True
+        [sys.executable, "-c", STALLING, *command, "out.h5"], stderr=subprocess.PIPE, text=True
     )
-    wait_until(lambda: len(shards()) >= before + 2)
+    wait_until(lambda: len(shards()) >= before + 4)
     return process
 
 
@@ -154,7 +159,7 @@ def test_a_run_that_cannot_fit_is_refused_before_it_computes(run, command, compu
 )
 def test_a_failed_write_loses_nothing(run, command, expected, limit, output):
     """A cap on file size fails a write part way, as a full disk does: of the index, or of the output."""
-    capped = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))\n{SLOWED}"
+    capped = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))\n{COMMITTING}"
     failed = subprocess.run([sys.executable, "-c", capped, *command, output], capture_output=True, text=True)
     assert (failed.returncode, "Traceback" in failed.stderr, Path(output).exists()) == (1, False, False)
     assert ("resuming: 100%" in run(*command, output).err) == (limit > 20_000)
