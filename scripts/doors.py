@@ -115,7 +115,7 @@ def request(arguments: argparse.Namespace, _: Path) -> None:
     """What an idle server adds to the engine's time for one protein of 300 residues."""
     engine = load(arguments.model)
     engine.warm_up()
-    sequences = _cut(samples(arguments.fasta, [20_000])[0], range(300, 301))
+    sequences = _cut(samples(arguments.fasta, [arguments.residues])[0], range(300, 301))
     print_header("300 residues", "engine, ms", "the server adds, ms")
     with serving("--model", arguments.model) as (url, _server):
         post = partial(_post, _connect(url))
