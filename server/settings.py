@@ -1,5 +1,6 @@
 """Settings, each of which is also a command-line flag. Importing this module costs nothing."""
 
+import gc
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -33,15 +34,20 @@ class ModelSettings:
     max_batch_tokens: int = _flag(0, "tokens in one batch; 0 chooses by device", least=0)
 
     def load(self) -> "Engine":
-        from lozenge.model.engine import load
+        # Importing torch and numba makes many lasting objects, which the collector would scan again and again.
+        gc.disable()
+        try:
+            from lozenge.model.engine import load
 
-        return load(
-            self.model,
-            device=self.device,
-            precision=self.precision,
-            long_method=self.long_method,
-            max_batch_tokens=self.max_batch_tokens,
-        )
+            return load(
+                self.model,
+                device=self.device,
+                precision=self.precision,
+                long_method=self.long_method,
+                max_batch_tokens=self.max_batch_tokens,
+            )
+        finally:
+            gc.enable()
 
     def describe(self) -> tuple["ModelIdentity", int]:
         """What `load` would give, and its tokens in a batch, without loading the weights."""

@@ -1,6 +1,8 @@
 """The `lozenge` command. Each subcommand is imported only when it runs, so `--help` answers at once."""
 
+import atexit
 import errno
+import gc
 import os
 import signal
 import sys
@@ -13,6 +15,8 @@ from lozenge.server.cli.arguments import parse_arguments
 
 def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # Python would otherwise spend a good part of a short run collecting torch's objects as it exits.
+    atexit.register(gc.freeze)
     # A scheduler's SIGTERM then saves work and removes drafts, as Ctrl-C does.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
