@@ -46,12 +46,13 @@ def convert(
     """Write a dual-triangle model to `folder`, pruned to `heads` sub-heads if that is given.
 
     A teacher that is dual-triangle already is only pruned and refitted. `attention_from` is an earlier
-    conversion whose trained queries, keys and values take the place of the twins.
+    conversion, pruned or not, whose trained queries, keys and values take the place of the twins.
     """
     if teacher.config.attention == "causal":
         raise InputError(f"{teacher.name} is causal, so its heads have no up half; give an ESM-2 model")
     twins = 2 if teacher.config.attention == "bidirectional" else 1
-    whole = dataclasses.replace(teacher.config, attention="dual_triangle", heads=twins * teacher.config.heads)
+    available = attention_from.config.heads if attention_from else twins * teacher.config.heads
+    whole = dataclasses.replace(teacher.config, attention="dual_triangle", heads=available)
     if heads is not None and (heads % 2 or not 2 <= heads <= whole.heads):
         raise InputError(f"heads is {heads}; choose an even number from 2 to {whole.heads}")
     needed = 4 * max(whole.ffn_size, whole.attention_size)

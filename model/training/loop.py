@@ -30,7 +30,7 @@ from lozenge.model.training.data import BatchStream, Corpus
 from lozenge.model.training.networks import drop_positions, random_network
 from lozenge.model.training.objectives import AttentionMatching, Distillation, MaskedModelling
 from lozenge.model.training.optimiser import Optimiser
-from lozenge.model.training.recipe import Recipe
+from lozenge.model.training.recipe import DEFAULTS, Recipe
 from lozenge.model.weight_files import read_torch_file, weight_files
 
 STATE_VERSION = 1
@@ -115,7 +115,7 @@ class _Run:
                 f"the run in {self.folder} was saved by a newer Lozenge; upgrade to resume it"
             )
         # A setting that is newer than the run had its default there.
-        saved = {setting.name: setting.default for setting in dataclasses.fields(Recipe)} | state["identity"]
+        saved = DEFAULTS | state["identity"]
         if changed := [key for key, value in self._identity().items() if saved[key] != value]:
             raise InputError(
                 f"the run in {self.folder} differs in {', '.join(changed)}; restore that, or choose another folder"
@@ -141,11 +141,13 @@ class _Run:
                 raise InputError(f"the recipe's network is wrong: {str(error).partition(' ')[2]}") from None
             return random_network(config, recipe.seed)
         heads = recipe.heads or None
-        if not recipe.matching:
-            return open_checkpoint(self._converted("converted", heads)).network()
-        stage = recipe.matching_stage(str(self._converted("converted", heads=None)))
-        _Run(stage, self.corpus, self.folder / "matched", self.device).finish()
-        return open_checkpoint(self._converted("refitted", heads, self.folder / "matched")).network()
+        model = self._converted("converted", None if recipe.matching else heads)
+        for name, changes in (("matched", recipe.matching), ("rematched", recipe.rematching)):
+            if changes:
+                stage = recipe.matching_stage(changes, str(model))
+                _Run(stage, self.corpus, self.folder / name, self.device).finish()
+                model = self._converted(f"{name}-refitted", heads, self.folder / name)
+        return open_checkpoint(model).network()
 
     def _converted(self, name: str, heads: int | None, attention_from: Path | None = None) -> Path:
         recipe, folder = self.recipe, self.folder / name

@@ -20,9 +20,11 @@ class Recipe:
     network: dict[str, Any] = field(default_factory=dict)
     teacher: str = ""  # distil from this model; without one, train on the masked residues themselves
     conversion_tokens: int = 400_000
-    heads: int = 0  # the sub-heads that the last conversion keeps; 0 is all
-    # Changes to these settings for a first stage, with `match_attention`, between conversion and a second refit.
+    # Two optional stages after conversion, as changes to these settings. Each has `match_attention`, and ends in
+    # a refit. Pruning comes between them.
     matching: dict[str, Any] = field(default_factory=dict)
+    heads: int = 0  # the sub-heads to keep; 0 is all
+    rematching: dict[str, Any] = field(default_factory=dict)
 
     steps: int = 1000
     batch_tokens: int = 4096  # in one pass on one device
@@ -72,21 +74,28 @@ class Recipe:
             raise InputError(
                 "heads prunes a converted teacher; to prune another model, use `lozenge convert`"
             )
-        if self.matching:
-            self.matching_stage("converted")  # so that a mistake in it is found at once
+        for changes in filter(None, (self.matching, self.rematching)):
+            self.matching_stage(changes, "converted")  # so that a mistake in it is found at once
         if bool(self.start) == bool(self.network) and (self.start or not self.teacher):
             raise InputError(
                 "a recipe needs either a model to `start` from, a `network` to build, or a `teacher` to convert"
             )
 
-    def matching_stage(self, start: str) -> "Recipe":
-        stage = {"start": start, "heads": 0, "matching": {}, "match_attention": True, "storage": "fp32"}
-        return _recipe(dataclasses.asdict(self) | self.matching | stage)
+    def matching_stage(self, changes: dict[str, Any], start: str) -> "Recipe":
+        stage = {"start": start, "match_attention": True, "storage": "fp32"}
+        no_stages = {"matching": {}, "heads": 0, "rematching": {}}
+        return _recipe(dataclasses.asdict(self) | changes | stage | no_stages)
 
     def rate_factor(self, step: int) -> float:
         """Rises, holds, then falls in a line. Until it falls, a run can be given more steps."""
         rise = (step + 1) / (self.warmup_steps + 1)
         return min(rise, 1.0, (self.steps - step) / max(self.decay_share * self.steps, 1))
+
+
+DEFAULTS = {
+    setting.name: setting.default_factory() if callable(setting.default_factory) else setting.default
+    for setting in dataclasses.fields(Recipe)
+}
 
 
 def read_recipe(name: str, changes: Iterable[str] = ()) -> Recipe:
@@ -115,7 +124,6 @@ def read_recipe(name: str, changes: Iterable[str] = ()) -> Recipe:
 
 
 def _recipe(settings: dict[str, Any]) -> Recipe:
-    known = [setting.name for setting in dataclasses.fields(Recipe)]
-    if unknown := sorted(settings.keys() - known):
-        raise InputError(f"a recipe has no setting {unknown[0]!r}; the settings are {', '.join(known)}")
+    if unknown := sorted(settings.keys() - DEFAULTS.keys()):
+        raise InputError(f"a recipe has no setting {unknown[0]!r}; the settings are {', '.join(DEFAULTS)}")
     return Recipe(**settings)

@@ -146,17 +146,22 @@ def test_distillation_converts_its_teacher_and_then_approaches_it(run, tmp_path)
         "muon_rate=0.002",
         "heads=6",
         "matching.steps=60",
-        "matching.batch_tokens=512",
+        "rematching.steps=60",
     ]
     settings = [word for change in changes for word in ("--set", change)]
     assert (
         run("train", EXAMPLE, "-o", "run", "--recipe", "lozenge-small", "--device", "cpu", *settings).status
         == 0
     )
-    for stage in ("run/matched", "run"):
+    stages = ("run/matched", "run/rematched", "run")
+    for stage in stages:
         losses = [line["loss"] for line in log_of(tmp_path / stage)]
         assert np.mean(losses[-10:]) < 0.95 * np.mean(losses[:10])
-    assert [load(tmp_path / stage).config.heads for stage in ("run/matched", "run")] == [8, 6]
+    assert [load(tmp_path / stage).config.heads for stage in stages] == [8, 6, 6]
+    trained, refitted = (weights_of(tmp_path / "run" / each) for each in ("rematched", "rematched-refitted"))
+    torch.testing.assert_close(
+        refitted["blocks.0.qkv.weight"], trained["blocks.0.qkv.weight"], atol=1e-3, rtol=1e-3
+    )
     assert str(tmp_path) not in (tmp_path / "run" / "config.json").read_text()
 
 
