@@ -24,8 +24,10 @@ sys.exit(main())
 """
 # It stalls after four units, so that a kill lands mid-run however slow the machine is.
 STALLING = f"""
-import time
+import signal, time
 from lozenge.model.engine import Engine
+# A shell's background job, as the tests may be, hands SIGINT down as ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 compute, pauses = Engine.compute, [600, 0, 0, 0, 0]
 Engine.compute = lambda *arguments: time.sleep(pauses.pop()) or compute(*arguments)
 {COMMITTING}"""
@@ -91,7 +93,7 @@ def test_a_run_goes_on_after_each_kind_of_stop_and_gives_the_same_bits(run, comm
         process = started(command)
         assert "another run is writing" in run(*command, "out.h5").err
         process.send_signal(stop)
-        assert "Traceback" not in process.communicate()[1]
+        assert "Traceback" not in process.communicate(timeout=60)[1]
         assert not Path("out.h5").exists()
     computed.clear()
     assert "resuming" in run(*command, "out.h5").err
