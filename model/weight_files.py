@@ -20,7 +20,13 @@ from lozenge.model.options import DEFAULT_MODEL, HUB_MODELS
 LazyWeights = dict[str, Callable[[], Tensor]]
 
 BUNDLED = Path(__file__).parent / "weights" / DEFAULT_MODEL
-_WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
+# Exact, so that a copy such as model_best.safetensors is not taken for a shard.
+_WEIGHT_PATTERNS = (
+    "model.safetensors",
+    "model-[0-9]*.safetensors",
+    "pytorch_model.bin",
+    "pytorch_model-[0-9]*.bin",
+)
 
 
 def usual_name(model: str) -> str:

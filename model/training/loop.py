@@ -23,14 +23,14 @@ from lozenge.model.config import Config
 from lozenge.model.devices import choose_device, has_fast_bf16
 from lozenge.model.engine import load
 from lozenge.model.errors import CheckpointError, InputError
-from lozenge.model.files import published, remove, replace_durably
+from lozenge.model.files import remove, replace_durably
 from lozenge.model.network import Network
-from lozenge.model.training.conversion import convert
 from lozenge.model.training.data import BatchStream, Corpus
 from lozenge.model.training.networks import drop_positions, random_network
 from lozenge.model.training.objectives import AttentionMatching, Distillation, MaskedModelling
 from lozenge.model.training.optimiser import Optimiser
 from lozenge.model.training.recipe import DEFAULTS, Recipe
+from lozenge.model.training.stages import check_unchanged, converted_teacher
 from lozenge.model.weight_files import read_torch_file, weight_files
 
 STATE_VERSION = 1
@@ -70,10 +70,7 @@ class _Run:
         self.rank, self.world = (
             (distributed.get_rank(), distributed.get_world_size()) if self.several else (0, 1)
         )
-        if recipe.batches_per_step % self.world:
-            raise InputError(
-                f"batches_per_step is {recipe.batches_per_step}; make it a multiple of {self.world} devices"
-            )
+        recipe.check_divides(self.world)
         self.bf16 = has_fast_bf16(device) if recipe.precision == "auto" else recipe.precision == "bf16"
         state = self._saved_state()
         self.network = (self._resumed_network(state) if state else self._first_network()).to(device)
@@ -97,29 +94,28 @@ class _Run:
             self.objective = DistributedDataParallel(self.objective)
 
     def _identity(self) -> dict[str, Any]:
-        settings = {
-            key: value for key, value in dataclasses.asdict(self.recipe).items() if key not in _ADJUSTABLE
-        }
-        # By name, so that a run can be moved, or resumed from another working folder.
-        settings |= {key: Path(settings[key]).name for key in _MODELS}
+        settings = {key: value for key, value in self.recipe.by_name().items() if key not in _ADJUSTABLE}
         return settings | {"the training sequences": self.corpus.digest}
 
     def _saved_state(self) -> dict[str, Any] | None:
+        config = self.folder / "config.json"
         if not (self.folder / STATE_FILE).exists():
-            if (self.folder / "config.json").exists():
-                raise InputError(f"{self.folder} already holds a model; choose another folder")
+            for file in (config, self.folder / LOG_FILE, *weight_files(self.folder)):
+                if file.exists():
+                    raise InputError(f"{self.folder} already holds {file.name}; choose another folder")
             return None
         state: dict[str, Any] = read_torch_file(self.folder / STATE_FILE)
         if state["version"] != STATE_VERSION:
             raise CheckpointError(
                 f"the run in {self.folder} was saved by a newer Lozenge; upgrade to resume it"
             )
+        taken = state["progress"][0]
+        if not taken and not config.exists():
+            return None  # nothing is lost, so a setting that stopped the run at once may be put right
         # A setting that is newer than the run had its default there.
-        saved = DEFAULTS | state["identity"]
-        if changed := [key for key, value in self._identity().items() if saved[key] != value]:
-            raise InputError(
-                f"the run in {self.folder} differs in {', '.join(changed)}; restore that, or choose another folder"
-            )
+        check_unchanged(self.folder, DEFAULTS | state["identity"], self._identity())
+        if taken > self.recipe.steps:
+            raise InputError(f"the run in {self.folder} has taken {taken} steps; steps cannot be fewer")
         return state
 
     @staticmethod
@@ -140,34 +136,11 @@ class _Run:
             except TypeError as error:
                 raise InputError(f"the recipe's network is wrong: {str(error).partition(' ')[2]}") from None
             return random_network(config, recipe.seed)
-        heads = recipe.heads or None
-        model = self._converted("converted", None if recipe.matching else heads)
-        for name, changes in (("matched", recipe.matching), ("rematched", recipe.rematching)):
-            if changes:
-                stage = recipe.matching_stage(changes, str(model))
-                _Run(stage, self.corpus, self.folder / name, self.device).finish()
-                model = self._converted(f"{name}-refitted", heads, self.folder / name)
+        model = converted_teacher(recipe, self.corpus, self.folder, self.device, self._train_stage)
         return open_checkpoint(model).network()
 
-    def _converted(self, name: str, heads: int | None, attention_from: Path | None = None) -> Path:
-        recipe, folder = self.recipe, self.folder / name
-        if self.rank == 0 and not folder.exists():
-            teacher = open_checkpoint(recipe.teacher)
-            start = open_checkpoint(attention_from) if attention_from else None
-            with published(folder) as draft:
-                convert(
-                    teacher,
-                    self.corpus,
-                    draft,
-                    tokens=recipe.conversion_tokens,
-                    device=self.device,
-                    heads=heads,
-                    seed=recipe.seed,
-                    attention_from=start,
-                )
-        if self.several:
-            distributed.barrier()
-        return folder
+    def _train_stage(self, stage: Recipe, folder: Path) -> None:
+        _Run(stage, self.corpus, folder, self.device).finish()
 
     def finish(self) -> None:
         if self.rank:
@@ -175,10 +148,13 @@ class _Run:
                 self._take_step()
             return
         self.folder.mkdir(parents=True, exist_ok=True)
+        if not self.step:
+            self._save_state()  # which marks the folder, and the log in it, as this run's
         saved_at = time.monotonic()
         bar = tqdm(desc="training", total=self.recipe.steps, initial=self.step, unit="step", disable=None)
         with bar, (self.folder / LOG_FILE).open("ab") as log:
-            log.truncate(self.log_bytes)  # steps after the last save are about to be taken again
+            # Steps after the last save are about to be taken again.
+            self.log_bytes = log.truncate(min(self.log_bytes, log.tell()))
             while self.step < self.recipe.steps:
                 figures = self._take_step()
                 self.log_bytes += log.write(json.dumps(figures).encode() + b"\n")
@@ -249,7 +225,8 @@ class _Run:
         )
         # The config goes first and comes last, so that no mixture of old and new weights ever loads.
         for old in (self.folder / "config.json", *weight_files(self.folder)):
-            remove(old)
+            if old.suffix != ".bin":  # never a run's own
+                remove(old)
         for file in (*weight_files(draft), draft / "config.json"):
             replace_durably(file, self.folder / file.name)
         remove(draft)

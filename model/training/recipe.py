@@ -74,15 +74,33 @@ class Recipe:
             raise InputError(
                 "heads prunes a converted teacher; to prune another model, use `lozenge convert`"
             )
-        for changes in filter(None, (self.matching, self.rematching)):
+        for name, changes in self.stages().items():
+            if self.start or self.network:
+                raise InputError(
+                    f"[{name}] follows a teacher's conversion; for another model, set match_attention"
+                )
             self.matching_stage(changes, "converted")  # so that a mistake in it is found at once
         if bool(self.start) == bool(self.network) and (self.start or not self.teacher):
             raise InputError(
                 "a recipe needs either a model to `start` from, a `network` to build, or a `teacher` to convert"
             )
 
+    def by_name(self) -> dict[str, Any]:
+        """The settings with no folders in them, so that a run can be moved, or resumed from elsewhere."""
+        return dataclasses.asdict(self) | {"start": Path(self.start).name, "teacher": Path(self.teacher).name}
+
+    def stages(self) -> dict[str, dict[str, Any]]:
+        return {name: changes for name in ("matching", "rematching") if (changes := getattr(self, name))}
+
+    def check_divides(self, devices: int) -> None:
+        for prefix, changes in [("", {}), *((f"{name}.", each) for name, each in self.stages().items())]:
+            if (batches := changes.get("batches_per_step", self.batches_per_step)) % devices:
+                raise InputError(
+                    f"{prefix}batches_per_step is {batches}; make it a multiple of {devices} devices"
+                )
+
     def matching_stage(self, changes: dict[str, Any], start: str) -> "Recipe":
-        stage = {"start": start, "match_attention": True, "storage": "fp32"}
+        stage = {"start": start, "match_attention": True, "drop_positions_at": 1.0, "storage": "fp32"}
         no_stages = {"matching": {}, "heads": 0, "rematching": {}}
         return _recipe(dataclasses.asdict(self) | changes | stage | no_stages)
 

@@ -10,14 +10,14 @@ from lozenge.model.files import published
 from lozenge.model.training import conversion, loop
 from lozenge.model.training.data import Corpus
 from lozenge.model.training.recipe import read_recipe
-from lozenge.model.weight_files import read_json
+from lozenge.model.weight_files import read_json, weight_files
 from lozenge.server.cli.streams import check_output, note, proteins_in
 
 
 def _is_checkpoint_file(path: Path) -> bool:
     if path.name == "config.json":
         return read_json(path).get("model_type") == "lozenge"
-    return path.match("model*.safetensors") and path.with_name("config.json").exists()
+    return path in weight_files(path.parent) and path.with_name("config.json").exists()
 
 
 def convert(arguments: Namespace) -> None:

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from scipy.stats import spearmanr
 from lozenge.model import load
 from lozenge.model.alphabet import MASK
 from lozenge.model.checkpoint import open_checkpoint
+from lozenge.model.errors import InputError
 from lozenge.model.oracles import agreement
 from lozenge.model.proteins import as_proteins
 from lozenge.model.training import downstream
@@ -94,7 +96,8 @@ def test_every_kind_of_network_trains(run, tmp_path, changes):
 def test_a_killed_run_resumes_to_the_same_weights_even_past_dropping_positions(run, tmp_path):
     changes = ["steps=120", "drop_positions_at=0.1", "save_every_seconds=0.3"]
     process = subprocess.Popen([*LOZENGE, *train_arguments(tmp_path, "killed", *changes)])
-    wait_until((tmp_path / "killed" / "training-state.pt").exists)
+    state = tmp_path / "killed" / "training-state.pt"
+    wait_until(lambda: state.exists() and torch.load(state)["progress"][0])
     wait_until(lambda: (tmp_path / "killed" / "metrics.jsonl").read_text().count("\n") > 40)
     process.kill()
     process.wait()
@@ -109,6 +112,27 @@ def test_a_killed_run_resumes_to_the_same_weights_even_past_dropping_positions(r
         line["loss"] for line in log_of(tmp_path / "whole")
     ]
     assert load(tmp_path / "killed").config.positions == "none"
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin", "metrics.jsonl", "config.json"])
+def test_a_folder_with_other_work_is_refused(run, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    assert f"already holds {name}" in run(*train_arguments(tmp_path, ".")).err
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_run_goes_further_and_leaves_what_was_put_beside_it(run, tmp_path):
+    folder = tmp_path / "run"
+    assert "not finite" in run(*train_arguments(tmp_path, "run", "adamw_rate=1e30")).err
+    assert run(*train_arguments(tmp_path, "run")).status == 0
+    best = shutil.copy(folder / "model.safetensors", folder / "model_best.safetensors")
+    before, kept = weights_of(folder), best.read_bytes()
+    (folder / "metrics.jsonl").unlink()
+    assert "has taken 12 steps" in run(*train_arguments(tmp_path, "run", "steps=3")).err
+    assert run(*train_arguments(tmp_path, "run", "steps=14")).status == 0
+    assert [line["step"] for line in log_of(folder)] == [13, 14]
+    assert best.read_bytes() == kept
+    assert not weights_of(folder)["blocks.0.qkv.weight"].equal(before["blocks.0.qkv.weight"])
 
 
 def test_two_processes_train_what_one_does(run, tmp_path):
@@ -165,11 +189,41 @@ def test_distillation_converts_its_teacher_and_then_approaches_it(run, tmp_path)
     assert str(tmp_path) not in (tmp_path / "run" / "config.json").read_text()
 
 
+def test_stages_are_used_again_only_if_they_would_be_the_same(run, tmp_path):
+    teacher, other = (
+        save_tiny_model(tmp_path / name, seed, attention="bidirectional") for seed, name in enumerate("ab")
+    )
+
+    def train(*changes):
+        shrunk = [f"teacher={teacher}", "conversion_tokens=4096", "batch_tokens=256", "heads=6", "steps=0"]
+        stages = ["matching.steps=2", "rematching.steps=2", "drop_positions_at=0.5"]
+        settings = [word for change in (*shrunk, *stages, *changes) for word in ("--set", change)]
+        return run("train", EXAMPLE, "-o", "run", "--recipe", "lozenge-small", "--device", "cpu", *settings)
+
+    assert train().status == 0
+    assert load(tmp_path / "run" / "matched").config.positions == "rotary"
+    # As if it had been killed before distillation.
+    for name in ("training-state.pt", "metrics.jsonl", "config.json", "model.safetensors"):
+        (tmp_path / "run" / name).unlink()
+    for name, value in {"teacher": other, "heads": 4, "matching.steps": 9, "rematching.seed": 9}.items():
+        assert f"differs in {name.partition('.')[0]}" in train(f"{name}={value}").err
+    shutil.rmtree(tmp_path / "run" / "matched")
+    assert train().status == train("steps=2").status == 0
+    assert len(log_of(tmp_path / "run")) == 2
+    assert not (tmp_path / "run" / "matched").exists()
+
+
+def test_a_stage_that_devices_cannot_share_is_named():
+    with pytest.raises(InputError, match=r"^matching\.batches_per_step is 1"):
+        read_recipe("lozenge-small").check_divides(2)
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
         ("steps=0", "nothing would be learned"),
         ("heads=2", "lozenge convert"),
+        ("matching.steps=2", "follows a teacher's conversion"),
         ("stpes=1", "no setting 'stpes'"),
         ("steps=many", "type int"),
         ("network.heads=3", "even"),
